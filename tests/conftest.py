@@ -1,0 +1,11 @@
+import os
+import tempfile
+
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("ROWMAX_CACHE_DIR", os.path.join(tempfile.gettempdir(), "rowmax-test-cache"))
+
+settings.register_profile(
+    "rowmax", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("rowmax")
