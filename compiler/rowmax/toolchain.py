@@ -1,0 +1,251 @@
+"""Runs iree-compile. This is the one module that knows its flags.
+
+The compiler runs in a subprocess because some inputs crash it or never finish.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import json
+import math
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rowmax import cache
+from rowmax.errors import ArgumentError, CompileError
+from rowmax_runtime import container, host
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from rowmax.target import Target
+
+__all__ = [
+    "build",
+    "compile_count",
+    "compile_module",
+    "dump_module",
+    "flags",
+    "known_cpus",
+    "probe_cpu",
+    "ptx_chip",
+]
+
+_DEFAULT_TIME_LIMIT_SECONDS = 300.0
+_DIAGNOSTIC_CHARACTERS = 4000
+# What a worker thread of IREE's runtime has by default.
+_STACK_BYTES = 128 * 1024
+# The newest chip that IREE knows and whose PTX the driver accepts, and the PTX version it needs.
+_PTX = {
+    "sm_80": ("sm_80", 76),
+    "sm_86": ("sm_86", 76),
+    "sm_89": ("sm_89", 84),
+    "sm_90": ("sm_89", 84),
+    "sm_120": ("sm_120", 87),
+}
+_DRIVERS = {"cpu": "local", "rocm": "hip", "cuda": "cuda"}
+_DUMPED = (".s", ".ptx", ".rocmasm", ".optimized.ll")
+
+_compiled: list[None] = []  # Appending is atomic, unlike adding to a number.
+
+
+def build(
+    mlir: str,
+    target: Target,
+    signature: Mapping[str, Any],
+    defaults: Mapping[str, NDArray[Any]] | None = None,
+    *,
+    extra_flags: Sequence[str] = (),
+) -> bytes:
+    """Compile a module into a file that `rowmax_runtime.load` and iree-run-module both run."""
+    description = {
+        "name": target.name,
+        "driver": _DRIVERS[target.kind],
+        "arch": target.arch,
+        "chip": target.chip,
+        "features": sorted(target.features),
+    }
+    vmfb = compile_module(mlir, target, extra_flags=extra_flags)
+    return container.seal(vmfb, description, defaults or {}, signature=signature)
+
+
+def compile_module(mlir: str, target: Target, *, extra_flags: Sequence[str] = ()) -> bytes:
+    """The plain vmfb of a module."""
+    arguments = [*flags(target), *extra_flags]
+    return cache.fetch(_key("vmfb", mlir, target, arguments), lambda: _compile(mlir, arguments))
+
+
+def dump_module(mlir: str, target: Target, *, extra_flags: Sequence[str] = ()) -> dict[str, str]:
+    """What the compiler made on the way, by file name.
+
+    That is the assembly (*.s, *.ptx or *.rocmasm), the LLVM IR (*.optimized.ll), and the module after
+    two of IREE's phases ("stream.mlir" and "hal.mlir").
+    """
+    arguments = [*flags(target), *extra_flags]
+
+    def produce() -> bytes:
+        with tempfile.TemporaryDirectory(prefix="rowmax-") as folder:
+            dumps = ["--iree-hal-dump-executable-intermediates-to=.", "--dump-compilation-phases-to=."]
+            _compile(mlir, [*arguments, *dumps, "--iree-hal-dump-executable-binaries-to=."], folder)
+            files = {}
+            for path in sorted(Path(folder).iterdir()):
+                phase = re.search(r"\.\d+\.((stream|hal)\.mlir)$", path.name)
+                if phase or path.name.endswith(_DUMPED):
+                    files[phase[1] if phase else path.name] = path.read_text("utf-8", "replace")
+        return zlib.compress(json.dumps(files).encode(), 1)
+
+    packed = cache.fetch(_key("dump", mlir, target, arguments), produce)
+    return dict(json.loads(zlib.decompress(packed)))
+
+
+def compile_count() -> int:
+    """How often this process has really compiled a module, rather than found it in the cache."""
+    return len(_compiled)
+
+
+def flags(target: Target) -> list[str]:
+    """The flags that make iree-compile compile for a target."""
+    if target.kind == "rocm":
+        return ["--iree-hal-target-device=hip", f"--iree-rocm-target={target.chip}"]
+    if target.kind == "cuda":
+        chip, version = _PTX[target.chip]
+        return [
+            "--iree-hal-target-device=cuda",
+            f"--iree-cuda-target={chip}",
+            f"--iree-cuda-target-features=+ptx{version}",
+        ]
+    return [
+        *_cpu_flags("host" if target.name == "cpu" else target.chip, target.arch),
+        f"--iree-llvmcpu-stack-allocation-limit={_STACK_BYTES}",
+        "--iree-llvmcpu-debug-symbols=false",
+    ]
+
+
+def ptx_chip(chip: str) -> str:
+    """The chip that the PTX for an NVIDIA chip is written for."""
+    return _PTX[chip][0]
+
+
+def known_cpus(arch: str) -> list[str]:
+    """LLVM's names for the CPUs of an architecture."""
+
+    def produce() -> bytes:
+        # The compiler has no flag for this, but lists the names when it is given a wrong one.
+        done = _run("module {}", [*_cpu_flags("unknown", arch), "--compile-to=preprocessing"])
+        names = re.search(rb"List of accepted CPUs: (.*)", done.stderr + done.stdout)
+        if not names:
+            raise CompileError(f"iree-compile did not list its CPUs:\n{_diagnostic(done.stderr)}")
+        return names[1].strip()
+
+    return cache.fetch(cache.key("cpus", _version(), arch), produce).decode().split(", ")
+
+
+def probe_cpu(chip: str, arch: str) -> tuple[str, frozenset[str]]:
+    """LLVM's name for a CPU ("host" is this one), and the features that it will use."""
+
+    def produce() -> bytes:
+        done = _run("module {}", [*_cpu_flags(chip, arch), "--compile-to=preprocessing"])
+        found = re.search(rb'cpu = "([^"]*)", cpu_features = "([^"]*)"', done.stdout)
+        if not found:
+            raise CompileError(f"iree-compile cannot describe the CPU {chip}:\n{_diagnostic(done.stderr)}")
+        return found[1] + b" " + found[2]
+
+    # Machines of different kinds may share one cache folder.
+    machine = host.fingerprint() if chip == "host" else ""
+    answer = cache.fetch(cache.key("cpu", _version(), arch, chip, machine), produce)
+    name, _, switches = answer.decode().partition(" ")
+    enabled = {switch[1:]: switch[0] == "+" for switch in switches.split(",") if switch}  # The last wins.
+    return name, frozenset(feature for feature, on in enabled.items() if on)
+
+
+def _cpu_flags(chip: str, arch: str) -> list[str]:
+    return [
+        "--iree-hal-target-device=local",
+        "--iree-hal-local-target-device-backends=llvm-cpu",
+        f"--iree-llvmcpu-target-triple={arch}-unknown-unknown-eabi-elf",
+        f"--iree-llvmcpu-target-cpu={chip}",
+    ]
+
+
+def _key(product: str, mlir: str, target: Target, arguments: Sequence[str]) -> str:
+    return cache.key(product, _version(), target.chip, ",".join(sorted(target.features)), mlir, *arguments)
+
+
+@functools.cache
+def _package() -> Path:
+    # Importing iree.compiler would load all of LLVM, which a cache hit does not need.
+    spec = importlib.util.find_spec("iree.compiler")
+    if spec is None or not spec.submodule_search_locations:
+        raise CompileError("IREE's compiler is not installed; install the package iree-base-compiler")
+    return Path(next(iter(spec.submodule_search_locations)))
+
+
+@functools.cache
+def _version() -> str:
+    return (_package() / "version.py").read_text()
+
+
+def _executable() -> str:
+    # The script of the same name on PATH starts a second Python first.
+    return str(_package() / "_mlir_libs" / "iree-compile")
+
+
+def _time_limit() -> float:
+    text = os.environ.get("ROWMAX_COMPILE_TIMEOUT")
+    try:
+        seconds = float(text) if text else _DEFAULT_TIME_LIMIT_SECONDS
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 1e6:
+        raise ArgumentError(f"ROWMAX_COMPILE_TIMEOUT is {text!r}; it must be seconds, above 0 and up to 1e6")
+    return seconds
+
+
+def _run(
+    mlir: str, arguments: Sequence[str], folder: str | None = None
+) -> subprocess.CompletedProcess[bytes]:
+    command = [_executable(), "-", *arguments]
+    limit = _time_limit()
+    try:
+        return subprocess.run(command, input=mlir.encode(), capture_output=True, timeout=limit, cwd=folder)
+    except subprocess.TimeoutExpired as error:
+        problem = f"did not finish in {limit:g} s (ROWMAX_COMPILE_TIMEOUT sets the limit)"
+        raise _failure(problem, error.stderr or b"", mlir, arguments) from None
+    except OSError as error:
+        raise CompileError(f"cannot run {command[0]}: {error}") from None
+
+
+def _compile(mlir: str, arguments: Sequence[str], folder: str | None = None) -> bytes:
+    _compiled.append(None)
+    done = _run(mlir, arguments, folder)
+    if done.returncode or not done.stdout:
+        problem = f"crashed with signal {-done.returncode}" if done.returncode < 0 else "failed"
+        raise _failure(problem, done.stderr, mlir, arguments)
+    return done.stdout
+
+
+def _diagnostic(stderr: bytes) -> str:
+    text = stderr.decode(errors="replace").strip()
+    return text if len(text) <= _DIAGNOSTIC_CHARACTERS else text[:_DIAGNOSTIC_CHARACTERS] + " [...]"
+
+
+def _failure(problem: str, stderr: bytes, mlir: str, arguments: Sequence[str]) -> CompileError:
+    try:
+        handle, path = tempfile.mkstemp(prefix="rowmax-reproducer-", suffix=".mlir")
+        command = shlex.join([_executable(), path, *arguments, "-o", os.devnull])
+        # The notes go last so that the diagnostic's line numbers hold.
+        notes = [*command.splitlines(), *stderr.decode(errors="replace").splitlines()]
+        with open(handle, "w", encoding="utf-8") as file:
+            file.write(mlir + "\n" + "".join(f"// {line}\n" for line in notes))
+        where = f"The reproducer, with the command and the whole diagnostic at its end, is {path}"
+    except OSError as error:
+        where = f"No reproducer could be written: {error}"
+    return CompileError("\n".join(filter(None, [f"iree-compile {problem}", _diagnostic(stderr), where])))

@@ -1,0 +1,87 @@
+"""The file format: IREE's vmfb, then a trailer that IREE's own tools ignore.
+
+    vmfb | default values | description (JSON) | footer
+
+The footer holds the SHA-256 of all before it, the sizes of the three parts, the format's version and a
+magic word. Every future format must keep the last two where they are.
+"""
+
+import hashlib
+import json
+import math
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and the 8-bit floats)
+import numpy as np
+from numpy.typing import NDArray
+
+from rowmax_runtime.errors import LoadError
+
+FORMAT_VERSION = 1
+_MAGIC = b"\x89rowmax\n"
+_FOOTER = struct.Struct("<32sQQQI8s")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The parts of a verified file."""
+
+    vmfb: memoryview
+    target: dict[str, Any]
+    signature: dict[str, Any]
+    defaults: dict[str, NDArray[Any]]
+
+
+def seal(
+    vmfb: bytes,
+    target: Mapping[str, Any],
+    defaults: Mapping[str, NDArray[Any]],
+    *,
+    signature: Mapping[str, Any],
+) -> bytes:
+    """Append the trailer. `target` has the keys name, driver, arch, chip and features."""
+    arrays = {name: np.asarray(array) for name, array in defaults.items()}
+    values = b"".join(array.astype(np.dtype(array.dtype.name)).tobytes() for array in arrays.values())
+    index = [{"name": name, "dtype": a.dtype.name, "shape": a.shape} for name, a in arrays.items()]
+    description = json.dumps({"target": dict(target), "signature": dict(signature), "defaults": index})
+    body = b"".join([vmfb, values, description.encode()])
+    sizes = len(vmfb), len(values), len(description)
+    return body + _FOOTER.pack(hashlib.sha256(body).digest(), *sizes, FORMAT_VERSION, _MAGIC)
+
+
+def unseal(data: bytes, source: str = "the kernel") -> Contents:
+    """Verify a file and take it apart. `source` names it in errors."""
+    if len(data) < _FOOTER.size or not data.endswith(_MAGIC):
+        if data.startswith(b"PK\x03\x04") or b"IREE" in data[:16]:
+            raise LoadError(f"{source} is truncated, or is a vmfb that rowmax did not save")
+        raise LoadError(f"{source} is not a rowmax kernel, or is truncated ({len(data)} bytes)")
+    digest, vmfb_size, values_size, description_size, version, _ = _FOOTER.unpack(data[-_FOOTER.size :])
+    if version > FORMAT_VERSION:
+        raise LoadError(
+            f"{source} has format version {version} but this runtime reads up to {FORMAT_VERSION}; "
+            "upgrade rowmax, or compile the kernel again"
+        )
+    body = memoryview(data)[: -_FOOTER.size]
+    whole = version > 0 and vmfb_size + values_size + description_size == len(body)
+    if not whole or hashlib.sha256(body).digest() != digest:
+        raise LoadError(f"{source} is damaged: its checksum does not match; copy or compile it again")
+    try:
+        description = json.loads(bytes(body[vmfb_size + values_size :]))
+        defaults = _read_arrays(body[vmfb_size : vmfb_size + values_size], description["defaults"])
+        return Contents(body[:vmfb_size], description["target"], description["signature"], defaults)
+    except (KeyError, TypeError, ValueError) as error:
+        raise LoadError(f"{source} has a description that cannot be read: {error!r}") from None
+
+
+def _read_arrays(values: memoryview, index: list[dict[str, Any]]) -> dict[str, NDArray[Any]]:
+    arrays, offset = {}, 0
+    for entry in index:
+        flat = np.frombuffer(values, np.dtype(entry["dtype"]), math.prod(entry["shape"]), offset)
+        array = flat.reshape(entry["shape"]).copy()
+        array.flags.writeable = False
+        arrays[entry["name"]] = array
+        offset += array.nbytes
+    return arrays
