@@ -1,0 +1,132 @@
+"""Turns what a caller passed into arrays that a kernel may use. Every way of running a kernel shares it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rowmax_runtime import memory
+from rowmax_runtime.arrays import Array, as_numpy
+from rowmax_runtime.errors import ArgumentError, ArgumentTypeError
+from rowmax_runtime.signature import Parameter, Shape, Signature
+
+INDEX_TYPES = {np.dtype(kind): (np.iinfo(kind).min, np.iinfo(kind).max) for kind in (np.int32, np.int64)}
+
+
+def gather(
+    signature: Signature, defaults: Mapping[str, Array], given: Sequence[Any], named: Mapping[str, Any]
+) -> list[Any]:
+    """One value for each argument, from those given by position, by name and by default."""
+    names = signature.positions
+    if len(given) > len(names):
+        raise ArgumentTypeError(
+            f"the kernel takes {len(names)} arguments ({', '.join(names)}) but got {len(given)}"
+        )
+    for name in named:
+        if name not in names:
+            raise ArgumentTypeError(f"the kernel has no argument {name!r}; it takes {', '.join(names)}")
+        if names[name] < len(given):
+            raise ArgumentTypeError(f"{name} was given twice, by position and by name")
+    values = list(given)
+    for argument in signature.arguments[len(given) :]:
+        value = named.get(argument.name)
+        if value is None and (value := defaults.get(argument.name)) is None:
+            raise ArgumentTypeError(f"{argument.name} is missing; the kernel takes {', '.join(names)}")
+        values.append(value)
+    return values
+
+
+def accept(parameter: Parameter, value: Any) -> Array:
+    """A value as a host array of the parameter's type: a view, unless it had to be converted."""
+    dtype = parameter.dtype
+    if isinstance(value, (list, tuple, range, int, float)) and not parameter.written:
+        if dtype in INDEX_TYPES:
+            return _from_integers(parameter, value)
+        if isinstance(value, float) and dtype.kind == "f":
+            return np.asarray(value, dtype)
+    array = as_numpy(value, parameter.name)
+    if array.dtype == dtype:
+        return array
+    if not array.dtype.isnative and array.dtype.newbyteorder() == dtype:
+        return memory.dense_copy(array, dtype, keep_last=True)
+    if dtype in INDEX_TYPES and array.dtype.kind in "iu" and not parameter.written:
+        return _narrowed(parameter, array)
+    raise wrong_type(parameter, parameter.name, array.dtype)
+
+
+def wrong_type(parameter: Parameter, name: str, dtype: np.dtype[Any]) -> ArgumentTypeError:
+    """The error for an element type that the parameter does not take."""
+    any_integer = parameter.dtype in INDEX_TYPES and not parameter.written and name == parameter.name
+    wanted = "integers" if any_integer else parameter.dtype.name
+    return ArgumentTypeError(f"{name} has dtype {dtype.name}; this kernel needs {wanted}")
+
+
+def writable(value: Any, name: str) -> Array:
+    """A view through which a value can be updated in place."""
+    array = as_numpy(value, name)
+    flags = array.flags
+    if not flags.writeable or isinstance(value, np.generic):
+        raise ArgumentError(f"{name} is read-only, but the kernel writes to it; pass a writable array")
+    if not flags.c_contiguous:
+        require_distinct_elements(name, array.shape, array.strides, array.itemsize)
+    return array
+
+
+def require_distinct_elements(name: str, shape: Shape, strides: Shape, itemsize: int) -> None:
+    """Refuse to write to a view, such as a broadcast one, whose elements share memory."""
+    if memory.overlaps_itself(shape, strides, itemsize):
+        raise ArgumentError(
+            f"{name} has elements that share memory (shape {shape}, strides {strides}), "
+            "but the kernel writes to it; pass an array of its own"
+        )
+
+
+def check_out(signature: Signature, dtype: np.dtype[Any], shape: Shape, expected: Shape | None) -> None:
+    """Check `out` against the first result, whose shape may not be known yet."""
+    if not signature.results:
+        raise ArgumentTypeError("out was given, but this kernel has no result")
+    result = signature.results[0]
+    if dtype != result.dtype and dtype.newbyteorder() != result.dtype:
+        raise wrong_type(result, "out", dtype)
+    if expected is not None and shape != expected:
+        raise ArgumentError(f"out has shape {shape} but the result has {expected}; they must match")
+
+
+def separate_written(signature: Signature, values: Sequence[Any], arrays: list[Array]) -> dict[int, Array]:
+    """The destination of each written argument. Inputs that overlap one are replaced by copies."""
+    names = signature.arguments
+    destinations = {index: writable(values[index], names[index].name) for index in signature.written}
+    for index, destination in destinations.items():
+        for other, array in enumerate(arrays):
+            if other in destinations:
+                if other < index and memory.overlap(destination, destinations[other]):
+                    raise ArgumentError(
+                        f"{names[other].name} and {names[index].name} share memory, but the kernel "
+                        "writes to both; pass separate arrays"
+                    )
+            elif memory.overlap(destination, array):
+                arrays[other] = memory.dense_copy(array, array.dtype, keep_last=True)
+    return destinations
+
+
+def _from_integers(parameter: Parameter, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{parameter.name} must be a rectangular list of integers: {error}") from None
+    if array.size and array.dtype.kind not in "iu":
+        # NumPy makes floats or objects of integers that do not fit 64 bits.
+        exact = np.asarray(value, dtype=object)
+        if not all(type(item) is int for item in exact.flat):
+            raise wrong_type(parameter, parameter.name, array.dtype)
+        array = exact
+    return _narrowed(parameter, array)
+
+
+def _narrowed(parameter: Parameter, array: Array) -> Array:
+    lowest, highest = INDEX_TYPES[parameter.dtype]
+    few = array.ravel().tolist() if array.size <= 64 else [int(array.min()), int(array.max())]
+    for extreme in (min(few, default=0), max(few, default=0)):
+        if not lowest <= extreme <= highest:
+            raise ArgumentError(f"{parameter.name} holds {extreme}, which does not fit {parameter.dtype}")
+    return memory.dense_copy(array, parameter.dtype, keep_last=True)

@@ -1,0 +1,166 @@
+"""Checks of the arguments' values, which run before any kernel so that none reads out of bounds.
+
+To add a kind, write a function that turns its description into a `Check`, and list it in `_KINDS`.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rowmax_runtime.arrays import Array
+from rowmax_runtime.errors import ArgumentError
+from rowmax_runtime.signature import Dim, Signature, Sizes
+
+Check = Callable[[Sequence[Array], Sizes], None]
+Description = Mapping[str, Any]
+_Lengths = Callable[[Sequence[Array], Sizes], list[int]]
+
+
+def parse(descriptions: Sequence[Description], signature: Signature) -> tuple[Check, ...]:
+    """The checks of a signature. Raises KeyError or ValueError for one that this runtime cannot run."""
+    for description in descriptions:
+        if description["kind"] not in _KINDS:
+            raise ValueError(f"it needs the check {description['kind']!r}, which a newer rowmax may have")
+    return tuple(_KINDS[description["kind"]](description, signature) for description in descriptions)
+
+
+def _dim(text: Any, signature: Signature) -> Dim:
+    dim = Dim.parse(text)
+    if not signature.knows(dim):
+        raise ValueError(f"a check uses the size {dim}, which does not follow from the arguments")
+    return dim
+
+
+def _element(name: str, array: Array, flat_index: Any) -> str:
+    index = np.unravel_index(flat_index, array.shape)
+    return f"{name}[{', '.join(map(str, index))}] is {array[index]}" if index else f"{name} is {array}"
+
+
+def _lengths(description: Description, signature: Signature) -> Check:
+    name = description["of"]
+    position = signature.positions[name]
+    factors = [_dim(text, signature) for text in description["capacity"]]
+    adding = _dim(description.get("adding") or 0, signature)
+
+    def check(arrays: Sequence[Array], sizes: Sizes) -> None:
+        capacity = math.prod([factor.value(sizes) for factor in factors])
+        added = adding.value(sizes)
+        for index, length in enumerate(arrays[position].ravel().tolist()):
+            if not 0 <= length <= capacity - added:
+                element = _element(name, arrays[position], index)
+                if added and length >= 0:
+                    raise ArgumentError(f"{element}; adding {added} would pass the capacity of {capacity}")
+                raise ArgumentError(f"{element}; it must be from 0 to the capacity, {capacity}")
+
+    return check
+
+
+def _pages(description: Description, signature: Signature) -> Check:
+    name, lengths_name = description["of"], description["lengths"]
+    table_position, lengths_position = signature.positions[name], signature.positions[lengths_name]
+    adding = _dim(description.get("adding") or 0, signature)
+    page_size, pages = _dim(description["page_size"], signature), _dim(description["pages"], signature)
+
+    def check(arrays: Sequence[Array], sizes: Sizes) -> None:
+        table, lengths = arrays[table_position], arrays[lengths_position]
+        size, count, added = page_size.value(sizes), pages.value(sizes), adding.value(sizes)
+        longest = max(lengths.ravel().tolist(), default=-added) + added
+        if longest > table.shape[-1] * size:
+            raise ArgumentError(
+                f"{lengths_name} needs room for {longest} keys, but a row of {name} has only "
+                f"{table.shape[-1]} pages of {size}"
+            )
+        if longest <= 0 or _within(table[..., : -(-longest // size)], count):
+            return
+        in_use = np.arange(table.shape[-1]) * size < lengths.astype(np.int64)[..., None] + added
+        wrong = in_use & ((table < 0) | (table >= count))
+        if wrong.any():
+            element = _element(name, np.broadcast_to(table, wrong.shape), wrong.argmax())
+            raise ArgumentError(f"{element}, but there are {count} pages; an id in use must be below that")
+
+    return check
+
+
+def _offsets(description: Description, signature: Signature) -> Check:
+    name = description["of"]
+    position, total = signature.positions[name], _dim(description["total"], signature)
+
+    def check(arrays: Sequence[Array], sizes: Sizes) -> None:
+        offsets = arrays[position].ravel().tolist()
+        if not offsets or offsets[0] != 0:
+            got = f"starts at {offsets[0]}" if offsets else "is empty"
+            raise ArgumentError(f"{name} {got}; it must start at 0")
+        if offsets != sorted(offsets):
+            index = next(i for i in range(1, len(offsets)) if offsets[i] < offsets[i - 1])
+            raise ArgumentError(
+                f"{name}[{index}] is {offsets[index]}, after {offsets[index - 1]}; it must never decrease"
+            )
+        if offsets[-1] != total.value(sizes):
+            raise ArgumentError(
+                f"{name} ends at {offsets[-1]}; it must end at the number of tokens, {total.value(sizes)}"
+            )
+
+    return check
+
+
+def _indices(description: Description, signature: Signature) -> Check:
+    name = description["of"]
+    position, limit = signature.positions[name], _dim(description["limit"], signature)
+
+    def check(arrays: Sequence[Array], sizes: Sizes) -> None:
+        indices, count = arrays[position], limit.value(sizes)
+        if not _within(indices, count):
+            element = _element(name, indices, ((indices < 0) | (indices >= count)).argmax())
+            raise ArgumentError(f"{element}; it must be at least 0 and below {count}")
+
+    return check
+
+
+def _same_length(description: Description, signature: Signature) -> Check:
+    queries, keys = (_sequence_lengths(description[side], signature) for side in ("queries", "keys"))
+
+    def check(arrays: Sequence[Array], sizes: Sizes) -> None:
+        left, right = queries(arrays, sizes), keys(arrays, sizes)
+        if left == right:
+            return
+        count = len(right) if len(left) == 1 else len(left)
+        pairs = zip(*(side * count if len(side) == 1 else side for side in (left, right)), strict=False)
+        for index, (query_count, key_count) in enumerate(pairs):
+            if query_count != key_count:
+                where = f" in sequence {index}" if count > 1 else ""
+                raise ArgumentError(
+                    f"causal=True is ambiguous with {query_count} queries and {key_count} keys{where}; use "
+                    'causal="top_left" (query i sits at key i) or causal="bottom_right" (the last query '
+                    "sits at the last key)"
+                )
+
+    return check
+
+
+def _sequence_lengths(text: Any, signature: Signature) -> _Lengths:
+    if isinstance(text, Mapping) and "lengths" in text:
+        position = signature.positions[text["lengths"]]
+        return lambda arrays, _: arrays[position].ravel().tolist()
+    if isinstance(text, Mapping) and "offsets" in text:
+        position = signature.positions[text["offsets"]]
+        return lambda arrays, _: np.diff(arrays[position].ravel()).tolist()
+    dim = _dim(text, signature)
+    return lambda _, sizes: [dim.value(sizes)]
+
+
+def _within(values: Array, limit: int) -> bool:
+    if values.size > 64:
+        return bool(values.min() >= 0 and values.max() < limit)
+    few = values.ravel().tolist()  # A NumPy reduction takes microseconds to start.
+    return not few or (min(few) >= 0 and max(few) < limit)
+
+
+_KINDS: dict[str, Callable[[Description, Signature], Check]] = {
+    "lengths": _lengths,
+    "pages": _pages,
+    "offsets": _offsets,
+    "indices": _indices,
+    "same_length": _same_length,
+}

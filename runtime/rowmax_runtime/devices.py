@@ -1,0 +1,201 @@
+"""IREE's devices and the threads behind them, and the contexts in which modules run."""
+
+import ctypes
+import math
+import operator
+import os
+import re
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import iree.runtime as rt
+from iree.runtime import _binding
+
+from rowmax_runtime.errors import ArgumentError, ArgumentTypeError, LoadError, RowmaxError
+from rowmax_runtime.signature import Signature, Sizes
+
+MAX_THREADS = 64  # The most workers that one of IREE's executors has.
+# Waking the workers costs about as much as this many multiply-adds, or bytes read from memory, on one core.
+_INLINE_COST = 1 << 20
+# Long enough to bridge the dispatches of one call and back-to-back calls; then a worker sleeps.
+_SPIN_MICROSECONDS = 50
+
+T = TypeVar("T")
+
+# Results and kernels may outlive the interpreter's shutdown, which the bindings would report as leaks.
+_binding.disable_leak_checker()
+_instance = rt.VmInstance()
+_lock = threading.RLock()
+_threads: int | None = None
+_devices: dict[str, Any] = {}
+_pools: "weakref.WeakSet[Pool[Any]]" = weakref.WeakSet()
+
+
+class Program:
+    """A module, which contexts on any number of devices share."""
+
+    def __init__(self, vmfb: memoryview) -> None:
+        try:
+            self._module = rt.VmModule.copy_buffer(_instance, vmfb)
+        except (RuntimeError, ValueError) as error:
+            raise LoadError(f"IREE's runtime cannot read this kernel; compile it again: {error}") from None
+
+    def function(self, name: str) -> Any:
+        """An exported function."""
+        function = self._module.lookup_function(name)
+        if function is None:
+            raise LoadError(f"the kernel has no function {name!r}, though its signature names one")
+        return function
+
+    def context(self, device: Any) -> Any:
+        """The module's state on a device. One thread may use it at a time."""
+        try:
+            return rt.VmContext(_instance, [rt.create_hal_module(_instance, device), self._module])
+        except (IndexError, RuntimeError, ValueError) as error:
+            raise LoadError(f"the kernel cannot run on this device: {error}") from None
+
+
+class Pool(Generic[T]):
+    """Sessions that no thread is using.
+
+    Take `idle` once, pop from it (or `create`), and append to that same list afterwards: when the devices
+    change the list is replaced, so a session that was in use then is dropped.
+    """
+
+    def __init__(self, create: Callable[[], T]) -> None:
+        self.create = create
+        self.idle: list[T] = []
+        with _lock:
+            _pools.add(self)
+
+
+def set_num_threads(count: int) -> None:
+    """Run CPU kernels on this many threads, from the next call on."""
+    global _threads
+    if isinstance(count, bool) or not hasattr(count, "__index__"):
+        raise ArgumentTypeError(f"the thread count is {count!r}; it must be an integer")
+    if count < 1:
+        raise ArgumentError(f"the thread count is {count}; it must be at least 1")
+    count = min(operator.index(count), MAX_THREADS)
+    with _lock:
+        if count != _threads:
+            _threads = count
+            _devices.pop("local-task", None)
+            for pool in _pools:
+                pool.idle = []
+
+
+def get_num_threads() -> int:
+    """The thread count: what was set, else ROWMAX_NUM_THREADS, else the cores this process may use."""
+    global _threads
+    with _lock:
+        if _threads is None:
+            text = os.environ.get("ROWMAX_NUM_THREADS", "").strip()
+            if text and not re.fullmatch(r"0*[1-9][0-9]{0,8}", text):
+                raise ArgumentError(f"ROWMAX_NUM_THREADS is {text!r}; it must be an integer, at least 1")
+            _threads = min(int(text) if text else _usable_cores(), MAX_THREADS)
+        return _threads
+
+
+def deserves_threads(signature: Signature, sizes: Sizes, input_bytes: int) -> bool:
+    """Whether a call is long enough to gain from the worker threads."""
+    if signature.work is None:
+        return True
+    work = 1
+    for factor in signature.work:
+        work *= factor.value(sizes)
+    # Decoding is bound by memory, but reads no more of a large cache than it computes on.
+    return work + min(input_bytes, 4 * work) > _INLINE_COST
+
+
+def cpu(threaded: bool) -> Any:
+    """The device that runs on the workers, or the one that runs on the calling thread."""
+    with _lock:
+        name = "local-task" if threaded and get_num_threads() > 1 else "local-sync"
+        if name not in _devices:
+            # A group count, unlike the default topology, leaves the workers unpinned.
+            _set_task_flags(get_num_threads() if threaded else 1, _SPIN_MICROSECONDS)
+            try:
+                _devices[name] = create_driver(name).create_default_device()
+            finally:
+                _set_task_flags(0, 0)  # The flags are global, and others may use IREE too.
+        return _devices[name]
+
+
+def gpu(driver_name: str, index: int) -> Any:
+    """A GPU. It stays open for good, since tensors that we returned may live in its memory."""
+    name = f"{driver_name}:{index}"
+    with _lock:
+        if name not in _devices:
+            count = gpu_count(driver_name)
+            if index >= count:
+                raise LoadError(f"the {driver_name} driver finds {count} devices, so there is no {name}")
+            driver = _devices[driver_name]
+            try:
+                _devices[name] = driver.create_device(driver.query_available_devices()[index])
+            except (RuntimeError, ValueError) as error:
+                raise LoadError(f"the device {name} cannot be opened: {error}") from None
+        return _devices[name]
+
+
+def gpu_count(driver_name: str) -> int:
+    """How many devices a driver finds."""
+    with _lock:
+        try:
+            if driver_name not in _devices:
+                _devices[driver_name] = create_driver(driver_name)
+            return len(_devices[driver_name].query_available_devices())
+        except (IndexError, RuntimeError, ValueError) as error:
+            reason = re.sub(r"^.*?: [A-Z_]+; ", "", str(error).splitlines()[0]).rstrip(": ")
+            raise LoadError(f"the {driver_name} driver is not available here: {reason}") from None
+
+
+def create_driver(name: str) -> Any:
+    """A driver of our own. IREE's cached one would keep the first thread count for ever."""
+    return _binding.create_hal_driver(name)
+
+
+def explain(error: Exception) -> Exception:
+    """Our error for one that IREE raised during a call."""
+    text = str(error)
+    if failed := re.search(r"FAILED_PRECONDITION; (.*?)(; while invoking|;\s*\n|;\s*$|$)", text, re.DOTALL):
+        return ArgumentError(failed[1])
+    if "RESOURCE_EXHAUSTED" in text:
+        return MemoryError(f"the kernel ran out of memory: {text}")
+    if "INVALID_ARGUMENT" in text:
+        return ArgumentError(f"the kernel refused its arguments: {text}")
+    return RowmaxError(f"the kernel failed: {text}")
+
+
+def _set_task_flags(workers: int, spin: int) -> None:
+    _binding.parse_flags(f"--task_topology_group_count={workers}", f"--task_worker_spin_us={spin}")
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        # A container's quota: threads beyond it only get the whole process throttled.
+        with open("/sys/fs/cgroup/cpu.max") as file:
+            quota, period = map(int, file.read().split())
+    except (OSError, ValueError):
+        return cores
+    return max(1, min(cores, math.ceil(quota / period)))
+
+
+def _forget_parent() -> None:
+    global _lock
+    _lock = threading.RLock()
+    # The devices' threads do not exist in a forked child, and destroying a device would wait for them.
+    orphans = [dict(_devices), [pool.idle for pool in _pools]]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(orphans))
+    _devices.clear()
+    for pool in _pools:
+        pool.idle = []
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_forget_parent
+    )

@@ -1,0 +1,197 @@
+"""The fast way into a CPU kernel: a table of addresses and strides, so that no view is ever copied.
+
+The direct function takes one unused buffer for each tensor (arguments, then results), the address of the
+table, and every dynamic size of every argument. The table holds, for each tensor, its address and the byte
+strides of all its axes but the last, as int64.
+"""
+
+import functools
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import iree.runtime as rt
+import numpy as np
+
+from rowmax_runtime import arguments, devices, memory
+from rowmax_runtime.arrays import Array, address_of
+from rowmax_runtime.checks import Check
+from rowmax_runtime.signature import Shape, Signature, Sizes
+
+_MAX_PLANS = 512
+# Aligning a result costs a microsecond, which split cache lines cost only in a larger one.
+_ALIGN_FROM_BYTES = 16384
+_PLACEHOLDER_BYTES = 64
+
+
+class _Plan(NamedTuple):
+    """All that follows from the shapes and strides of a call."""
+
+    sizes: Sizes
+    scattered: list[int]  # The arguments to copy, because their last axis is not dense.
+    results: list[tuple[Callable[[Shape, Any], Array], Shape, np.dtype[Any]]]
+    table: bytes
+    dynamic_sizes: list[int]
+    threaded: bool
+    idle: bool  # There is nothing to write.
+
+
+class _Session:
+    """A context and its call frame, which stays filled in while the plan stays the same."""
+
+    __slots__ = ("context", "inputs", "outputs", "placeholders", "plan", "raw", "storage", "table")
+
+    def __init__(self, program: devices.Program, threaded: bool, tensors: int, words: int) -> None:
+        device = devices.cpu(threaded)
+        self.context = program.context(device)
+        allocate = device.allocator.allocate_buffer
+        self.placeholders = [
+            allocate(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, _PLACEHOLDER_BYTES).ref
+            for _ in range(tensors)
+        ]
+        self.storage = np.zeros(words, np.int64)
+        self.raw = self.storage.data.cast("B")
+        self.table = self.raw.cast("Q")
+        self.inputs: Any = None
+        self.outputs = rt.VmVariantList(tensors)
+        self.plan: _Plan | None = None
+
+    def adopt(self, plan: _Plan) -> None:
+        self.raw[:] = plan.table
+        self.inputs = rt.VmVariantList(len(self.placeholders) + 1 + len(plan.dynamic_sizes))
+        for placeholder in self.placeholders:
+            self.inputs.push_ref(placeholder)
+        push = self.inputs.push_int
+        push(address_of(self.storage))
+        for size in plan.dynamic_sizes:
+            push(size)
+        self.plan = plan
+
+
+class DirectEntry:
+    """Calls a kernel's direct function."""
+
+    def __init__(self, program: devices.Program, signature: Signature, checks: Sequence[Check]) -> None:
+        assert signature.direct is not None
+        self._signature, self._checks = signature, checks
+        self._function = program.function(signature.direct)
+        self._plans: dict[tuple[Shape, ...], _Plan] = {}
+        self._slots, words = [], 0
+        for tensor in (*signature.arguments, *signature.results):
+            self._slots.append(words)
+            words += max(len(tensor.dims), 1)
+        self._pack = struct.Struct(f"{words}q").pack
+        self._pools = [
+            devices.Pool(functools.partial(_Session, program, threaded, len(self._slots), words))
+            for threaded in (False, True)
+        ]
+        self._pools[False].idle.append(self._pools[False].create())  # So that `load` meets any failure.
+
+    def __call__(self, values: Sequence[Any], out: Any) -> list[Array]:
+        """The results. With `out`, the first is a view of it."""
+        signature = self._signature
+        arrays = [
+            value
+            if type(value) is np.ndarray and value.dtype is parameter.dtype
+            else arguments.accept(parameter, value)
+            for parameter, value in zip(signature.arguments, values)  # noqa: B905  (a keyword costs time)
+        ]
+        if out is None and not signature.written:
+            return self._run(arrays, self._plan(arrays, None), None)
+        return self._run_in_place(values, arrays, out)
+
+    def _run_in_place(self, values: Sequence[Any], arrays: list[Array], out: Any) -> list[Array]:
+        signature = self._signature
+        destinations = arguments.separate_written(signature, values, arrays) if signature.written else {}
+        target = direct = None
+        if out is not None:
+            target = arguments.writable(out, "out")
+            arguments.check_out(signature, target.dtype, target.shape, None)
+            if target.dtype.isnative and memory.has_dense_rows(target):
+                direct = None if any(memory.overlap(target, array) for array in arrays) else target
+        plan = self._plan(arrays, direct)
+        if target is not None and target.shape != plan.results[0][1]:
+            arguments.check_out(signature, target.dtype, target.shape, plan.results[0][1])
+        results = self._run(arrays, plan, direct)
+        for index, destination in destinations.items():
+            if address_of(arrays[index]) != address_of(destination):
+                destination[...] = arrays[index]
+        if target is not None and direct is None:
+            target[...] = results[0]
+        return results
+
+    def _plan(self, arrays: list[Array], out: Array | None) -> _Plan:
+        """The plan for these arrays, some of which it may replace by copies."""
+        layout = []
+        for array in arrays:
+            layout.append(array.shape)
+            layout.append(array.strides)
+        if out is not None:
+            layout.append(out.strides)
+        key = tuple(layout)
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._make_plan(arrays, out)
+        if not plan.scattered:
+            return plan
+        for index in plan.scattered:
+            arrays[index] = memory.dense_copy(arrays[index], arrays[index].dtype)
+        return self._plan(arrays, out)
+
+    def _make_plan(self, arrays: list[Array], out: Array | None) -> _Plan:
+        signature = self._signature
+        sizes = signature.bind([array.shape for array in arrays])
+        table: list[int] = []
+        dynamic_sizes, scattered = [], []
+        input_bytes = 0
+        for index, parameter in enumerate(signature.arguments):
+            array = arrays[index]
+            shape, strides = parameter.collapsed(array.shape, array.strides)
+            if shape and strides[-1] != array.itemsize and shape[-1] > 1 and array.size:
+                scattered.append(index)
+            table += (0, *strides[:-1])
+            for axis in parameter.dynamic_axes:
+                dynamic_sizes.append(shape[axis])
+            input_bytes += array.nbytes
+        results: list[tuple[Callable[[Shape, Any], Array], Shape, np.dtype[Any]]] = []
+        idle = not any(arrays[index].size for index in signature.written)
+        for index, shape in enumerate(signature.result_shapes(sizes)):
+            dtype = signature.results[index].dtype
+            if index == 0 and out is not None and out.ndim == len(shape):
+                table += (0, *out.strides[:-1])
+            else:
+                table += (0, *memory.contiguous_strides(shape, dtype.itemsize)[:-1])
+            size = math.prod(shape) * dtype.itemsize
+            results.append((memory.aligned_empty if size >= _ALIGN_FROM_BYTES else np.empty, shape, dtype))
+            idle = idle and not size
+        threaded = devices.deserves_threads(signature, sizes, input_bytes)
+        return _Plan(sizes, scattered, results, self._pack(*table), dynamic_sizes, threaded, idle)
+
+    def _run(self, arrays: list[Array], plan: _Plan, out: Array | None) -> list[Array]:
+        for check in self._checks:
+            check(arrays, plan.sizes)
+        results = [] if out is None else [out]
+        for allocate, shape, dtype in plan.results[len(results) :]:
+            results.append(allocate(shape, dtype))
+        if plan.idle:
+            return results
+        pool = self._pools[plan.threaded]
+        idle = pool.idle
+        try:
+            session = idle.pop()
+        except IndexError:
+            session = pool.create()
+        if session.plan is not plan:
+            session.adopt(plan)
+        table = session.table
+        for slot, array in zip(self._slots, arrays + results):  # noqa: B905
+            table[slot] = address_of(array)
+        try:
+            session.context.invoke(self._function, session.inputs, session.outputs)
+        except (IndexError, RuntimeError, ValueError) as error:
+            raise devices.explain(error) from None
+        idle.append(session)
+        return results

@@ -1,0 +1,113 @@
+"""A loaded kernel."""
+
+import copy
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rowmax_runtime import arguments, checks, container, devices, host
+from rowmax_runtime.arrays import like
+from rowmax_runtime.direct import DirectEntry
+from rowmax_runtime.errors import ArgumentTypeError, LoadError
+from rowmax_runtime.gpu import DEVICE_TYPES, GpuEntry
+from rowmax_runtime.plain import CpuExecutor, Executor, PlainEntry
+from rowmax_runtime.signature import Signature
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+_Entry = Callable[[Sequence[Any], Any], list[Any]]
+
+
+class Kernel:
+    """A compiled function, made by `load`. Any number of threads may call it at once."""
+
+    def __init__(self, contents: container.Contents, executor: Executor | None = None) -> None:
+        self._description, self._target = contents.signature, contents.target
+        self._defaults = contents.defaults
+        try:
+            self._signature = Signature(contents.signature)
+            guards = checks.parse(contents.signature.get("checks") or (), self._signature)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise LoadError(f"the kernel's signature cannot be used: {error}") from None
+        self._count = len(self._signature.arguments)
+        self._entry: _Entry
+        if executor is None:
+            self._entry = _open(contents, self._signature, guards)
+        else:
+            self._entry = PlainEntry(self._signature, guards, executor)
+
+    @property
+    def signature(self) -> dict[str, Any]:
+        """The names, types and shapes of the arguments and results, and the checks on them."""
+        return copy.deepcopy(self._description)
+
+    @property
+    def target(self) -> dict[str, Any]:
+        """What the kernel was compiled for: name, driver, arch, chip and features."""
+        return copy.deepcopy(self._target)
+
+    def __call__(self, /, *given: Any, out: Any = None, **named: Any) -> Any:
+        """Run the kernel. Returns its result, a tuple of several, or None if it has none.
+
+        Results are the kind of array that the first argument is. The first result goes to `out`, if given.
+        """
+        values: Sequence[Any] = given
+        if named or len(given) != self._count:
+            values = arguments.gather(self._signature, self._defaults, given, named)
+        results = self._entry(values, out)
+        if values and type(values[0]) is not np.ndarray:
+            results = [like(item, values[0]) if type(item) is np.ndarray else item for item in results]
+        if out is not None:
+            results[0] = out
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def __repr__(self) -> str:
+        given = ", ".join(f"{a.name}: {a.dtype}{a.pattern()}" for a in self._signature.arguments)
+        results = ", ".join(f"{r.dtype}{r.pattern()}" for r in self._signature.results)
+        return f"<Kernel for {self._target.get('name')}: ({given}) -> ({results})>"
+
+
+def load(source: Source) -> Kernel:
+    """Load a saved kernel from a path or from bytes. Raises LoadError if it cannot run on this machine."""
+    return Kernel(read(source))
+
+
+def read(source: Source) -> container.Contents:
+    """Verify a saved kernel and take it apart. This needs no device."""
+    if isinstance(source, (bytes, bytearray, memoryview)):
+        return container.unseal(bytes(source))
+    if not isinstance(source, (str, os.PathLike)):
+        raise ArgumentTypeError(f"load got a {type(source).__name__}; it takes a path or bytes")
+    try:
+        with open(source, "rb") as file:
+            data = file.read(os.fstat(file.fileno()).st_size if file.seekable() else -1)
+    except (OSError, ValueError) as error:
+        raise LoadError(f"cannot read {source}: {getattr(error, 'strerror', None) or error}") from error
+    return container.unseal(data, os.fspath(source))
+
+
+def _open(contents: container.Contents, signature: Signature, guards: Sequence[checks.Check]) -> _Entry:
+    target = contents.target
+    driver = target.get("driver")
+    if driver in DEVICE_TYPES:
+        try:
+            return GpuEntry(devices.Program(contents.vmfb), signature, guards, driver)
+        except LoadError as error:
+            raise LoadError(f"this kernel is for {target.get('name')}, but {error}") from None
+    if driver != "local":
+        raise LoadError(f"this kernel needs the driver {driver!r}; this runtime has local, cuda and hip")
+    _require_cpu(target)
+    program = devices.Program(contents.vmfb)
+    if signature.direct:
+        return DirectEntry(program, signature, guards)
+    return PlainEntry(signature, guards, CpuExecutor(program, signature))
+
+
+def _require_cpu(target: Mapping[str, Any]) -> None:
+    built = f"this kernel was compiled for {target.get('chip')} ({target.get('arch')})"
+    remedy = 'compile it again on this machine with target="cpu", or for a CPU that it can stand in for'
+    if target.get("arch") != host.architecture():
+        raise LoadError(f"{built}, but this machine is {host.architecture()}; {remedy}")
+    if missing := host.missing_features(target.get("features", ())):
+        raise LoadError(f"{built}, and this machine's CPU lacks {', '.join(missing)}; {remedy}")

@@ -1,0 +1,76 @@
+"""Questions about where arrays lie in memory."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rowmax_runtime.arrays import Array, address_of
+
+ALIGNMENT = 64  # A cache line, and what IREE's own kernels assume of a buffer.
+# Deciding overlap exactly is NP-hard; real views are decided in a few steps.
+_OVERLAP_EFFORT = 100_000
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A new contiguous array that starts on a cache line."""
+    storage = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, storage.data, -address_of(storage) % ALIGNMENT)
+
+
+def packed(array: Array) -> Array:
+    """`array` if it is contiguous and aligned, else such a copy."""
+    if array.flags.c_contiguous and address_of(array) % ALIGNMENT == 0:
+        return array
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def dense_copy(array: Array, dtype: np.dtype[Any], keep_last: bool = False) -> Array:
+    """A copy in row-major order in which broadcast axes stay broadcast, the last only if `keep_last`."""
+    axes = array.strides if keep_last else array.strides[:-1]
+    if 0 not in axes or not array.size:
+        return array.astype(dtype, order="C")
+    distinct = array[tuple(slice(None if stride else 1) for stride in axes)]
+    return np.broadcast_to(distinct.astype(dtype, order="C"), array.shape)
+
+
+def has_dense_rows(array: Array) -> bool:
+    """Whether the elements along the last axis are adjacent."""
+    return not array.ndim or array.strides[-1] == array.itemsize or array.shape[-1] == 1 or not array.size
+
+
+def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """The byte strides of a row-major array."""
+    strides = [itemsize] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def is_contiguous(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """Whether byte strides are those of a row-major array."""
+    axes = zip(shape, strides, contiguous_strides(shape, itemsize), strict=True)
+    return 0 in shape or all(size == 1 or stride == expected for size, stride, expected in axes)
+
+
+def overlaps_itself(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """Whether two elements may share memory. Only hand-made interleaved strides are judged too harshly."""
+    if 0 in shape:
+        return False
+    extent = itemsize
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False
+
+
+def overlap(first: Array, second: Array) -> bool:
+    """Whether two arrays may have an element in common. Interleaved views of one buffer do not."""
+    try:
+        return np.shares_memory(first, second, _OVERLAP_EFFORT)  # type: ignore[arg-type]
+    except (np.exceptions.TooHardError, OverflowError):
+        return True

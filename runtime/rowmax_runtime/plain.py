@@ -1,0 +1,103 @@
+"""The way into a kernel's plain function, which takes and returns ordinary contiguous tensors."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rowmax_runtime import arguments, buffers, devices, memory
+from rowmax_runtime.arrays import Array, address_of
+from rowmax_runtime.checks import Check
+from rowmax_runtime.signature import Parameter, Signature, Sizes
+
+# Gets one contiguous, aligned array for each argument, and the value of each symbol. Returns the results,
+# then the new values of the written arguments. It may update those in place, and must change no others.
+Executor = Callable[[list[Array], Sizes], Sequence[Array]]
+
+
+class PlainEntry:
+    """Checks host arrays, and hands them to an executor."""
+
+    def __init__(self, signature: Signature, checks: Sequence[Check], executor: Executor) -> None:
+        self._signature, self._checks, self._executor = signature, checks, executor
+
+    def __call__(self, values: Sequence[Any], out: Any) -> list[Array]:
+        """The results. With `out`, the first has been copied to it."""
+        signature = self._signature
+        arrays = list(map(arguments.accept, signature.arguments, values))
+        sizes = signature.bind([array.shape for array in arrays])
+        destinations = arguments.separate_written(signature, values, arrays)
+        shapes = signature.result_shapes(sizes) if signature.results_are_known else None
+        target = None if out is None else arguments.writable(out, "out")
+        if target is not None:
+            arguments.check_out(signature, target.dtype, target.shape, shapes[0] if shapes else None)
+        for check in self._checks:
+            check(arrays, sizes)
+        if shapes and all(0 in shape for shape in shapes) and not destinations:
+            return list(map(np.empty, shapes, [result.dtype for result in signature.results]))
+
+        inputs = [memory.packed(compact(*pair)) for pair in zip(signature.arguments, arrays, strict=True)]
+        returned = list(self._executor(inputs, sizes))
+        results, updates = returned[: len(signature.results)], returned[len(signature.results) :]
+        for destination, update in zip(destinations.values(), updates, strict=True):
+            destination[...] = update.reshape(destination.shape)  # NumPy skips a copy onto itself.
+        if target is not None:
+            arguments.check_out(signature, target.dtype, target.shape, results[0].shape)
+            target[...] = results[0]
+        return results
+
+
+def compact(parameter: Parameter, array: Array) -> Array:
+    """A view at the parameter's rank, in which the axes that are and may be broadcast have size 1."""
+    shape, _ = parameter.collapsed(array.shape, array.strides)
+    if shape == array.shape:
+        return array
+    return array[(None,) * (len(shape) - array.ndim)][tuple(map(slice, shape))]
+
+
+def returned_by(signature: Signature) -> list[Parameter]:
+    """What the plain function returns."""
+    return [*signature.results, *(signature.arguments[index] for index in signature.written)]
+
+
+def open_session(program: devices.Program, find_device: Callable[..., Any], *which: Any) -> tuple[Any, Any]:
+    """A device and a context on it."""
+    device = find_device(*which)
+    return device, program.context(device)
+
+
+class CpuExecutor:
+    """Runs the plain function on this machine's CPU, on the arrays' own memory."""
+
+    def __init__(self, program: devices.Program, signature: Signature) -> None:
+        self._signature, self._returned = signature, returned_by(signature)
+        self._function = program.function(signature.function)
+        self._pools = [
+            devices.Pool(functools.partial(open_session, program, devices.cpu, threaded))
+            for threaded in (False, True)
+        ]
+        first = self._pools[signature.work is None]
+        first.idle.append(first.create())  # So that `load` meets any failure.
+
+    def __call__(self, inputs: list[Array], sizes: Sizes) -> list[Array]:
+        input_bytes = sum(array.nbytes for array in inputs)
+        pool = self._pools[devices.deserves_threads(self._signature, sizes, input_bytes)]
+        idle = pool.idle
+        try:
+            device, context = idle.pop()
+        except IndexError:
+            device, context = pool.create()
+        try:
+            views = [buffers.borrow(device, address_of(array), array.shape, array.dtype) for array in inputs]
+            outputs = buffers.invoke(context, self._function, views, self._returned)
+        finally:
+            idle.append((device, context))
+        arrays: list[Array] = []
+        for view, parameter in zip(outputs, self._returned, strict=True):
+            array = buffers.mapped(view, parameter.dtype)
+            # A function may return its argument, a constant, or one tensor twice.
+            shared = any(np.may_share_memory(array, other) for other in inputs + arrays)
+            is_result = len(arrays) < len(self._signature.results)
+            arrays.append(array.copy() if is_result and (shared or buffers.is_constant(view)) else array)
+        return arrays
