@@ -192,7 +192,10 @@ class _Operand(np.ndarray[Any, Any]):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         # `score += bias` rebinds the name, as it would for a number.
         kwargs.pop("out", None)
-        return _Operand.of(getattr(ufunc, method)(*map(_plain, inputs), **kwargs))
+        operands = [_plain(x) for x in inputs]
+        if ufunc is np.power and np.any(np.less(operands[1], 0)):
+            ufunc = np.float_power  # As in Python, 2 ** -1 is 0.5.
+        return _Operand.of(getattr(ufunc, method)(*operands, **kwargs))
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return _Operand.of(func(*map(_plain, args), **{name: _plain(x) for name, x in kwargs.items()}))
@@ -203,6 +206,10 @@ class _Operand(np.ndarray[Any, Any]):
             return _Lookup(_to_numpy(args[0]), ())[args[1]]
         return cls.of(func(*map(_torch, args), **{name: _torch(x) for name, x in (kwargs or {}).items()}))
 
+    def __len__(self) -> int:
+        # With a length, torch would take an index for a tuple of indices.
+        raise TypeError("the arguments of a mod stand for single numbers, which have no length")
+
     def __getattr__(self, name: str) -> Any:
         """The methods of a tensor, such as `abs` and `to`."""
         if name.startswith("_") or "torch" not in sys.modules:
@@ -211,7 +218,7 @@ class _Operand(np.ndarray[Any, Any]):
         return lambda *args, **kwargs: self.__torch_function__(method, (), (self, *args), kwargs)
 
     @property
-    def dtype(self) -> Any:  # type: ignore[override]
+    def dtype(self) -> Any:
         """The type that a kernel computes this in, spelled for torch once that is imported."""
         name = np.asarray(self).dtype.name.replace("float64", "float32")
         return getattr(sys.modules["torch"], name) if "torch" in sys.modules else np.dtype(name)

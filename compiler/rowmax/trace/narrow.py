@@ -15,7 +15,7 @@ _I32 = LIMITS[Kind.I32]
 
 
 def narrow(expr: Expr, known: Mapping[Expr, Range]) -> Expr:
-    """An expression of the same value and kind, given the ranges of the nodes in `known`, which stay whole."""
+    """An expression of the same value and kind. The nodes whose ranges are `known` stay whole."""
     static = StaticRanges(known)
     done = {leaf: leaf for leaf in known}
     for old in walk(expr):

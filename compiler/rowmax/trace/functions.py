@@ -1,0 +1,299 @@
+"""The functions that a mod may call, under their NumPy and torch names, as expressions.
+
+Operands are promoted from boolean to 64-bit integer to f32. Nothing that is built here can trap.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from rowmax.errors import TraceError
+from rowmax.trace.expr import Expr, Kind, apply, cast, const, maximum, minimum, select
+from rowmax.trace.ranges import LIMITS, StaticRanges, magnitude, within
+
+_PROMOTION = (Kind.BOOL, Kind.I64, Kind.F32)
+
+
+def _common(*operands: Expr, at_least: Kind = Kind.BOOL) -> list[Expr]:
+    kind = max(at_least, *(x.kind for x in operands), key=_PROMOTION.index)
+    return [cast(x, kind) for x in operands]
+
+
+def _numbers(*operands: Expr) -> list[Expr]:
+    return _common(*operands, at_least=Kind.I64)
+
+
+def _float(x: Expr) -> Expr:
+    return cast(x, Kind.F32)
+
+
+def _truth(x: Expr) -> Expr:
+    return x if x.kind is Kind.BOOL else x.ne(0)
+
+
+def _arithmetic(op: str, on_booleans: str | None = None) -> Callable[[Expr, Expr], Expr]:
+    def build(a: Expr, b: Expr) -> Expr:
+        if on_booleans and a.kind is b.kind is Kind.BOOL:
+            return apply(on_booleans, a, b)
+        return apply(op, *_numbers(a, b))
+
+    return build
+
+
+def _bits(*operands: Expr, at_least: Kind = Kind.BOOL) -> list[Expr]:
+    if any(x.kind is Kind.F32 for x in operands):
+        raise TraceError("&, |, ^, ~ and shifts take no floats; put each comparison in parentheses")
+    return _common(*operands, at_least=at_least)
+
+
+def _of_float(op: str) -> Callable[[Expr], Expr]:
+    return lambda x: apply(op, _float(x))
+
+
+def _rounding(op: str) -> Callable[[Expr], Expr]:
+    return lambda x: apply(op, x) if x.kind is Kind.F32 else x
+
+
+_exp, _log, _sqrt, _tanh = map(_of_float, ("exp", "log", "sqrt", "tanh"))
+_add, _multiply = _arithmetic("add", "or"), _arithmetic("mul", "and")
+_minimum, _maximum = _arithmetic("min", "and"), _arithmetic("max", "or")
+
+
+def _absolute(x: Expr) -> Expr:
+    return x if x.kind is Kind.BOOL else apply("abs", x)
+
+
+def _sign(x: Expr) -> Expr:
+    (x,) = _numbers(x)
+    return select(x > 0, 1, select(x < 0, -1, x))
+
+
+def _trunc(x: Expr) -> Expr:
+    return select(x < 0, apply("ceil", x), apply("floor", x)) if x.kind is Kind.F32 else x
+
+
+def _where(condition: Expr, input: Expr, other: Expr) -> Expr:
+    return select(_truth(condition), *_common(input, other))
+
+
+def _clip(
+    x: Expr,
+    min: Expr | None = None,
+    max: Expr | None = None,
+    *,
+    a_min: Expr | None = None,
+    a_max: Expr | None = None,
+) -> Expr:
+    for limit, bound in ((_maximum, min), (_maximum, a_min), (_minimum, max), (_minimum, a_max)):
+        x = x if bound is None else limit(x, bound)
+    return x
+
+
+def _sigmoid(x: Expr) -> Expr:
+    return 1.0 / (_exp(-_float(x)) + 1.0)
+
+
+def _gelu(x: Expr, approximate: str = "none") -> Expr:
+    x = _float(x)
+    if approximate == "tanh":
+        return x * 0.5 * (_tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1.0)
+    if approximate != "none":
+        raise TraceError(f"gelu got approximate={approximate!r}; it must be 'none' or 'tanh'")
+    return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1.0)
+
+
+def _not_in_place(function: Callable[[Expr], Expr]) -> Callable[..., Expr]:
+    """torch.nn.functional passes `inplace` even when the caller does not."""
+
+    def build(x: Expr, inplace: Expr | None = None) -> Expr:
+        if inplace is not None and not inplace.is_const(False):
+            raise TraceError("a traced value cannot change in place; leave out `inplace` and use the result")
+        return function(x)
+
+    return build
+
+
+def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    quotient = apply("floor", a / b)
+    rest = select(quotient.eq(0), a, a - quotient * b)
+    # The division may have rounded up to a whole number.
+    over = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    return select(over, quotient - 1, quotient), select(over, rest + b, rest)
+
+
+def _repeated_product(base: Expr, exponent: Expr, bits: int) -> Expr:
+    """base ** exponent by squaring, for an exponent of so many bits. A constant one folds to products."""
+    result = const(1, base.kind)
+    for bit in range(bits):
+        result = select((exponent & (1 << bit)).ne(0), result * base, result)
+        base = base * base
+    return result
+
+
+class Ranged:
+    """The functions that need a guard only for some operands, and so consult their static ranges."""
+
+    def __init__(self, static: StaticRanges) -> None:
+        self.static = static
+
+    def _equals(self, x: Expr, value: int) -> Expr:
+        return x.eq(value) if self.static.may_be(x, value) else const(False)
+
+    def divmod(self, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+        a, b = _numbers(a, b)
+        if a.kind is Kind.F32:
+            return _float_divmod(a, b)
+        zero = self._equals(b, 0)
+        negates = self._equals(b, -1) & self.static.may_be(a, LIMITS[Kind.I64][0])
+        safe = select(zero | negates, 1, b)
+        return select(zero, 0, select(negates, -a, a // safe)), a % safe
+
+    def floor_divide(self, a: Expr, b: Expr) -> Expr:
+        return self.divmod(a, b)[0]
+
+    def remainder(self, a: Expr, b: Expr) -> Expr:
+        return self.divmod(a, b)[1]
+
+    def _toward_zero(self, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+        a, b = _numbers(a, b)
+        quotient, rest = self.divmod(a, b)
+        if a.kind is Kind.I64 and self.static[a][0] >= 0 and self.static[b][0] >= 0:
+            return quotient, rest
+        below = rest.ne(0) & apply("xor", a < 0, b < 0)
+        return select(below, quotient + 1, quotient), select(below, rest - b, rest)
+
+    def fmod(self, a: Expr, b: Expr) -> Expr:
+        return self._toward_zero(a, b)[1]
+
+    def divide(self, a: Expr, b: Expr, *, rounding_mode: str | None = None) -> Expr:
+        match rounding_mode:
+            case None:
+                return _float(a) / _float(b)
+            case "floor":
+                return self.floor_divide(a, b)
+            case "trunc":
+                return self._toward_zero(a, b)[0]
+        raise TraceError(f"rounding_mode is {rounding_mode!r}; it must be None, 'floor' or 'trunc'")
+
+    def _too_far(self, count: Expr) -> Expr:
+        return const(False) if within(self.static[count], (0, 63)) else (count < 0) | (count > 63)
+
+    def left_shift(self, a: Expr, b: Expr) -> Expr:
+        a, b = _bits(a, b, at_least=Kind.I64)
+        far = self._too_far(b)
+        return select(far, 0, apply("shl", a, b if far.is_const(False) else b & 63))
+
+    def right_shift(self, a: Expr, b: Expr) -> Expr:
+        a, b = _bits(a, b, at_least=Kind.I64)
+        return apply("shr", a, select(self._too_far(b), 63, b))
+
+    def power(self, base: Expr, exponent: Expr) -> Expr:
+        base, exponent = _numbers(base, exponent)
+        if base.kind is Kind.F32:
+            return _float_power(base, exponent)
+        lowest, highest = self.static[exponent]
+        if lowest >= 0 and base.is_const(2):
+            return self.left_shift(const(1), exponent)
+        if lowest >= 0:
+            return _repeated_product(base, exponent, highest.bit_length())
+        # As in Python, 2 ** -1 is 0.5. Products are exact where `pow` is approximate, and past an
+        # exponent of 255 only its parity still matters to an f32.
+        size = minimum(_absolute(maximum(exponent, -256)), 254 + (exponent & 1))
+        product = _repeated_product(_float(base), size, min(magnitude((lowest, highest)).bit_length(), 8))
+        return select(exponent < 0, 1.0 / product, product)
+
+    def convert(self, x: Expr, dtype: str) -> Expr:
+        """`x` as an element of the NumPy type `dtype` would load. Every float type means f32."""
+        kind = Kind.of(dtype)
+        if kind is not Kind.I64:
+            return _truth(x) if kind is Kind.BOOL else _float(x)
+        x, bits = cast(x, Kind.I64), int(dtype.partition("int")[2])
+        lowest = 0 if dtype.startswith("u") else -(1 << (bits - 1))
+        if bits == 64 or within(self.static[x], (lowest, lowest + (1 << bits) - 1)):
+            return x
+        return ((x - lowest) & ((1 << bits) - 1)) + lowest
+
+
+def _float_power(base: Expr, exponent: Expr) -> Expr:
+    if exponent.op == "const" and exponent.value in range(-16, 17):
+        product = _repeated_product(base, const(abs(int(exponent.value))), 5)
+        return product if exponent.value >= 0 else 1.0 / product
+    if exponent.is_const(0.5):
+        return _sqrt(base)
+    return apply("exp2", exponent) if base.is_const(2) else apply("pow", base, exponent)
+
+
+def _by_name(spellings: dict[str, Callable[..., Expr]]) -> dict[str, Callable[..., Expr]]:
+    return {name: function for names, function in spellings.items() for name in names.split()}
+
+
+RANGED = _by_name(
+    {
+        "divide div true_divide truediv": Ranged.divide,
+        "floor_divide floordiv": Ranged.floor_divide,
+        "remainder mod": Ranged.remainder,
+        "fmod": Ranged.fmod,
+        "power pow": Ranged.power,
+        "left_shift bitwise_left_shift lshift": Ranged.left_shift,
+        "right_shift bitwise_right_shift rshift": Ranged.right_shift,
+    }
+)
+"""Each takes a `Ranged` before its operands."""
+
+PLAIN = _by_name(
+    {
+        "add": _add,
+        "subtract sub": _arithmetic("sub"),
+        "multiply mul": _multiply,
+        "negative neg": lambda x: -_numbers(x)[0],
+        "positive pos clone detach": lambda x: x,
+        "absolute abs": _absolute,
+        "fabs": lambda x: _absolute(_float(x)),
+        "sign": _sign,
+        "square": lambda x: _multiply(x, x),
+        "reciprocal": lambda x: 1.0 / _float(x),
+        "minimum min": _minimum,
+        "maximum max": _maximum,
+        "clip clamp": _clip,
+        "clamp_min": lambda x, min: _maximum(x, min),
+        "clamp_max": lambda x, max: _minimum(x, max),
+        "where": _where,
+        "masked_fill": lambda x, mask, value: select(_truth(mask), cast(value, x.kind), x),
+        "less lt": _arithmetic("lt"),
+        "less_equal le": _arithmetic("le"),
+        "greater gt": lambda a, b: apply("lt", *_numbers(b, a)),
+        "greater_equal ge": lambda a, b: apply("le", *_numbers(b, a)),
+        "equal eq": _arithmetic("eq"),
+        "not_equal ne": _arithmetic("ne"),
+        "bitwise_and and": lambda a, b: apply("and", *_bits(a, b)),
+        "bitwise_or or": lambda a, b: apply("or", *_bits(a, b)),
+        "bitwise_xor xor": lambda a, b: apply("xor", *_bits(a, b)),
+        "bitwise_not invert": lambda x: ~_bits(x)[0],
+        "logical_and": lambda a, b: _truth(a) & _truth(b),
+        "logical_or": lambda a, b: _truth(a) | _truth(b),
+        "logical_xor": lambda a, b: apply("xor", _truth(a), _truth(b)),
+        "logical_not": lambda x: ~_truth(x),
+        "isnan": lambda x: _float(x).ne(_float(x)),
+        "isinf": lambda x: _absolute(_float(x)).eq(math.inf),
+        "isfinite": lambda x: _absolute(_float(x)) < math.inf,
+        "floor": _rounding("floor"),
+        "ceil": _rounding("ceil"),
+        "round rint": _rounding("roundeven"),
+        "trunc": _trunc,
+        **{op: _of_float(op) for op in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tanh", "erf")},
+        "expm1": lambda x: _exp(x) - 1.0,
+        "log1p": lambda x: _log(_float(x) + 1.0),
+        "log10": lambda x: _log(x) * math.log10(math.e),
+        "rsqrt": lambda x: 1.0 / _sqrt(x),
+        "hypot": lambda a, b: _sqrt(_float(a) * _float(a) + _float(b) * _float(b)),
+        "tan": lambda x: apply("sin", _float(x)) / apply("cos", _float(x)),
+        "sinh": lambda x: (_exp(x) - _exp(-_float(x))) * 0.5,
+        "cosh": lambda x: (_exp(x) + _exp(-_float(x))) * 0.5,
+        "sigmoid expit": _sigmoid,
+        "relu": _not_in_place(lambda x: _maximum(x, const(0))),
+        "silu": _not_in_place(lambda x: _float(x) * _sigmoid(x)),
+        "gelu": _gelu,
+        "softplus": lambda x: maximum(_float(x), 0.0) + _log(_exp(-_absolute(_float(x))) + 1.0),
+    }
+)

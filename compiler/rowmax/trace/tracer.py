@@ -1,0 +1,73 @@
+"""Turn a Python function of numbers into an expression, by calling it with stand-ins."""
+
+from __future__ import annotations
+
+import linecache
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rowmax.errors import RowmaxError, TraceError
+from rowmax.trace.expr import Expr, Kind, cast
+from rowmax.trace.lookup import Slot, Tables
+from rowmax.trace.proxy import Scope, Traced
+from rowmax.trace.table import traced_lookup
+
+__all__ = ["Slot", "Tables", "trace"]
+
+_LIBRARIES = ("rowmax.trace.", "numpy.", "torch.")
+
+
+def trace(
+    function: Callable[..., Any], arguments: Sequence[Expr], result: Kind, tables: Tables, name: str
+) -> Expr:
+    """What `function` computes from `arguments`, as a `result`. The arrays it reads are added to `tables`.
+
+    Integer arguments are indices, within [0, MAX_EXTENT]. `name` is what errors call the function.
+    """
+    if not callable(function):
+        raise TraceError(f"{name} is of type {type(function).__name__}; it must be a function")
+    scope = Scope(arguments, tables)
+    token = traced_lookup.set(scope.look_up)
+    try:
+        returned = function(*(Traced(argument, scope) for argument in arguments))
+        if returned is None:
+            raise TraceError("it returned None; it must return its result")
+        expr = scope.expr(returned)
+        if result is Kind.BOOL and expr.kind is not Kind.BOOL:
+            raise TraceError(f"it returned {expr.kind.value}; it must return a boolean, such as `x != 0`")
+    except Exception as error:
+        problem = _problem(error, len(arguments))
+        if problem is None:
+            raise
+        raise TraceError(f"{name}: {problem}{_location(error, function)}") from error
+    finally:
+        traced_lookup.reset(token)
+    return cast(expr, result)
+
+
+def _problem(error: Exception, arguments: int) -> str | None:
+    """What to tell the user, or None if the error has nothing to do with tracing."""
+    if isinstance(error, RowmaxError):
+        return str(error)
+    if isinstance(error, TypeError) and error.__traceback__ and error.__traceback__.tb_next is None:
+        return f"{error}; it is called with {arguments} positional argument{'s' * (arguments != 1)}"
+    if Traced.__name__ in str(error):
+        return (
+            f"{error}. A traced value works with operators, elementwise NumPy and torch functions such as "
+            "`where`, and lookups in a rowmax.table(...)"
+        )
+    return None
+
+
+def _location(error: Exception, function: Callable[..., Any]) -> str:
+    """The innermost line of the user's code that led to `error`, or else the function's first."""
+    code = getattr(function, "__code__", None)
+    places = [(code.co_filename, code.co_firstlineno)] if code else []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+            places.append((frame.f_code.co_filename, line))
+    if not places:
+        return ""
+    file, line = places[-1]
+    return f'\n  File "{file}", line {line}\n    {linecache.getline(file, line).strip()}'.rstrip()
