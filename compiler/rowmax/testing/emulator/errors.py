@@ -1,0 +1,25 @@
+"""What the emulator reports."""
+
+from rowmax.errors import RowmaxError
+
+__all__ = ["DivergenceError", "EmulationError", "MemoryAccessError", "RaceError", "UnsupportedError"]
+
+
+class EmulationError(RowmaxError, RuntimeError):
+    """The emulated program did something undefined, or could not be run."""
+
+
+class MemoryAccessError(EmulationError):
+    """An access was out of bounds or misaligned, or wrote to read-only memory."""
+
+
+class DivergenceError(EmulationError):
+    """Threads that must reach a barrier or a collective together did not."""
+
+
+class RaceError(EmulationError):
+    """The results depend on the order in which threads run."""
+
+
+class UnsupportedError(EmulationError):
+    """The program holds an intrinsic, inline assembly or a host operation that is not modelled."""
