@@ -1,0 +1,199 @@
+"""What is known about each value before the model runs: its dtype, its symbolic shape, its contents."""
+
+import math
+
+import onnx
+import onnx_ir as ir
+
+from rowmax.onnx import folding, sizes
+from rowmax.onnx.folding import Array
+from rowmax.onnx.loader import schema_of
+from rowmax.onnx.shape_rules import output_shapes
+from rowmax.onnx.sizes import Shape, Size
+
+
+class Facts:
+    """Propagates shapes from the inputs, trusting only that dimensions with one name have one size.
+
+    onnx's inference gives the dtypes, and the shapes that need no arithmetic; `shape_rules` gives the rest.
+    The shape that a model declares for a computed value is used only where neither knows the rank.
+    """
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._shapes: dict[ir.Value, Shape | None] = {}
+        self._contents: dict[ir.Value, Array] = {}
+        self._by_name: dict[str, Size] = {}
+        self._names: dict[Size, str] = {}
+        for node in model.graph:
+            self.infer(node)
+
+    def shape(self, value: ir.Value) -> Shape | None:
+        """The value's shape, or None if even its rank is unknown."""
+        if value not in self._shapes:
+            tensor = self._tensor(value)
+            if tensor is not None:
+                value.dtype = tensor.dtype
+            self._shapes[value] = _declared(value) if tensor is None else tuple(tensor.shape)
+        return self._shapes[value]
+
+    def contents(self, value: ir.Value | None) -> Array | None:
+        """The elements of a small tensor, which may be symbolic sizes."""
+        if value is None or value in self._contents:
+            return None if value is None else self._contents[value]
+        tensor = self._tensor(value)
+        return tensor.numpy() if tensor is not None and tensor.size <= folding.LIMIT else None
+
+    def constant(self, value: ir.Value | None) -> Array | None:
+        """The elements of a tensor of any size that is the same in every run."""
+        if value is not None and (tensor := self._tensor(value)) is not None:
+            return tensor.numpy()
+        contents = self.contents(value)
+        return None if contents is None or contents.dtype == object else contents
+
+    def scalar(self, value: ir.Value | None) -> float | None:
+        """The number in a constant of one element."""
+        contents = self.contents(value)
+        if contents is None or contents.size != 1 or contents.dtype.kind in "OSU":
+            return None
+        return float(contents.item())
+
+    def integers(self, value: ir.Value | None) -> list[Size] | None:
+        """The sizes or indices in a small integer tensor."""
+        contents = self.contents(value)
+        if contents is None or contents.dtype.kind not in "iuO":
+            return None
+        return [sizes.normal(size) for size in contents.flat]
+
+    def inherit(self, new: ir.Value, old: ir.Value) -> None:
+        """Record that `new` stands for `old`."""
+        if (shape := self.shape(old)) is not None:
+            self._shapes[new] = shape
+        new.type = new.type or old.type
+
+    def infer(self, node: ir.Node) -> None:
+        """Learn about a node's outputs, from what is known of its inputs."""
+        for graph in subgraphs(node):
+            for inner in graph:
+                self.infer(inner)
+        inputs = [None if value is None else self.shape(value) for value in node.inputs]
+        if node.op_type == "Constant" and self._tensor(node.outputs[0]) is not None:
+            self.shape(node.outputs[0])
+            return
+        generic = self._ask_onnx(node)
+        try:
+            own = output_shapes(node, inputs, self)
+        except (IndexError, ValueError, ZeroDivisionError):  # The ranks do not fit: it fails when it runs.
+            own = []
+        for index, value in enumerate(node.outputs):
+            shape = own[index] if index < len(own) else None
+            shape = generic.get(value) if shape is None else shape
+            self._shapes[value] = _declared(value) if shape is None else shape
+        if node.domain == "" and (contents := self._fold(node, inputs)) is not None:
+            self._contents[node.outputs[0]] = contents
+
+    def annotate(self) -> None:
+        """Write the shapes onto the values. The model's inputs and outputs keep what they declare."""
+        for node in self._model.graph.all_nodes():
+            for value in node.outputs:
+                shape = self.shape(value)
+                if shape is not None and not (value.is_graph_output() and value.shape is not None):
+                    value.shape = ir.Shape([sizes.declare(size) for size in shape])
+
+    def _tensor(self, value: ir.Value) -> ir.TensorProtocol | None:
+        # An initializer that is also an input is only a default.
+        if value.is_graph_input():
+            return None
+        producer = value.producer()
+        if producer is not None and "sparse_value" in producer.attributes:
+            return None
+        return ir.convenience.get_const_tensor(value)
+
+    def _fold(self, node: ir.Node, inputs: list[Shape | None]) -> Array | None:
+        if node.op_type == "Shape" and inputs[0] is not None:
+            start, end = node.attributes.get_int("start"), node.attributes.get_int("end")
+            return folding.of_sizes(inputs[0][start:end])
+        shape = self._shapes[node.outputs[0]]
+        if (
+            shape is None
+            or not all(isinstance(size, int) for size in shape)
+            or math.prod(shape) > folding.LIMIT
+        ):
+            return None
+        given = node.inputs[:1] * 2 if node.op_type == "CastLike" else node.inputs
+        operands = [self.contents(value) for value in given]
+        if any(known is None and value is not None for known, value in zip(operands, given, strict=True)):
+            return None
+        return folding.fold(node, operands)
+
+    def _ask_onnx(self, node: ir.Node) -> dict[ir.Value, Shape]:
+        """Run onnx's inference on one node, with each symbolic size passed as a name. Sets the dtypes."""
+        schema = schema_of(node, self._model.opset_imports)
+        operands = {f"in{n}": value for n, value in enumerate(node.inputs) if value is not None}
+        if schema is None or subgraphs(node) or any(value.type is None for value in operands.values()):
+            return {}
+        proto = onnx.NodeProto(
+            op_type=node.op_type,
+            domain=node.domain,
+            input=["" if value is None else f"in{n}" for n, value in enumerate(node.inputs)],
+            output=["" if value.name == "" else f"out{n}" for n, value in enumerate(node.outputs)],
+            attribute=[ir.serde.serialize_attribute(attribute) for attribute in node.attributes.values()],
+        )
+        types = {name: self.type_proto(value) for name, value in operands.items()}
+        data = {
+            name: onnx.numpy_helper.from_array(contents)
+            for name, value in operands.items()
+            if (contents := self.contents(value)) is not None
+            and contents.dtype != object
+            and contents.size <= 16
+        }
+        try:
+            results = onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            return {}
+        shapes = {}
+        for n, value in enumerate(node.outputs):
+            if (result := results.get(f"out{n}")) is None:
+                continue
+            value.type = ir.serde.deserialize_type_proto_for_type(result) or value.type
+            if result.tensor_type.HasField("shape"):
+                shapes[value] = tuple(self._size(dim) for dim in result.tensor_type.shape.dim)
+        return shapes
+
+    def type_proto(self, value: ir.Value) -> onnx.TypeProto:
+        """A value's type for onnx, with each symbolic size as a name."""
+        assert value.type is not None
+        if not isinstance(value.type, ir.TensorType):
+            return ir.serde.serialize_type(value.type)
+        shape = self.shape(value)
+        dims = (
+            None if shape is None else [size if isinstance(size, int) else self._name(size) for size in shape]
+        )
+        return onnx.helper.make_tensor_type_proto(value.type.dtype, dims)
+
+    def _name(self, size: Size) -> str:
+        name = self._names.setdefault(size, f"size{len(self._names)}")
+        self._by_name[name] = size
+        return name
+
+    def _size(self, dim: onnx.TensorShapeProto.Dimension) -> Size:
+        if dim.HasField("dim_value"):
+            return dim.dim_value
+        return self._by_name[dim.dim_param] if dim.dim_param in self._by_name else sizes.unknown()
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The graphs in a node's attributes."""
+    graphs: list[ir.Graph] = []
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            graphs.append(attribute.as_graph())
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            graphs.extend(attribute.as_graphs())
+    return graphs
+
+
+def _declared(value: ir.Value) -> Shape | None:
+    if value.shape is None or not isinstance(value.type, ir.TensorType):
+        return None
+    return tuple(sizes.parse(dim if isinstance(dim, int) else dim.value) for dim in value.shape)

@@ -1,0 +1,120 @@
+"""The contents of small tensors: constants, and the shapes that a graph computes with."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from rowmax.onnx import sizes
+
+Array = NDArray[Any]
+"""Of the tensor's own dtype, or of objects when some element is a symbolic size."""
+
+LIMIT = 1024
+"""The most elements that are followed through an operator."""
+
+
+def of_sizes(values: Any) -> Array:
+    """Sizes as an array, which is int64 if all of them are static."""
+    array = np.array(values, dtype=object)
+    flat = [sizes.normal(size) for size in array.flat]
+    static = all(isinstance(size, int) for size in flat)
+    return np.array(flat, dtype=np.int64 if static else object).reshape(array.shape)
+
+
+def fold(node: ir.Node, operands: list[Array | None]) -> Array | None:
+    """The node's output, given the contents of all its inputs; None if that is not known."""
+    dtype = node.outputs[0].dtype
+    symbolic = any(operand is not None and operand.dtype == object for operand in operands)
+    rule = _ANY.get(node.op_type) or (None if symbolic else _NUMERIC.get(node.op_type))
+    if rule is None or dtype is None or dtype == ir.DataType.STRING:
+        return None
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    try:
+        with np.errstate(all="ignore"):
+            result = np.asarray(rule(*operands, **attributes))
+    except (IndexError, TypeError, ValueError):  # An index is symbolic, or the node fails when it runs.
+        return None
+    if result.dtype != object:
+        return result.astype(dtype.numpy())
+    return of_sizes(result) if dtype in (ir.DataType.INT64, ir.DataType.INT32) else None
+
+
+def _indices(array: Array) -> tuple[int, ...]:
+    return tuple(int(index) for index in array.flat)
+
+
+def _slice(
+    x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None
+) -> Array:
+    index = [slice(None)] * x.ndim
+    for n, axis in enumerate(range(starts.size) if axes is None else _indices(axes)):
+        index[axis] = slice(int(starts[n]), int(ends[n]), 1 if steps is None else int(steps[n]))
+    return x[tuple(index)]
+
+
+def _reshape(x: Array, shape: Array, allowzero: int = 0) -> Array:
+    return x.reshape([size if size or allowzero else x.shape[n] for n, size in enumerate(_indices(shape))])
+
+
+def _divide(left: Array, right: Array) -> Any:
+    if object not in (left.dtype, right.dtype):
+        return (
+            np.sign(left) * np.sign(right) * (abs(left) // abs(right))
+            if left.dtype.kind in "iu"
+            else left / right
+        )
+
+    def one(dividend: sizes.Size, divisor: sizes.Size) -> sizes.Size:
+        if not (sizes.at_most(0, dividend) and sizes.at_most(0, divisor)):
+            raise ValueError("ONNX rounds a negative quotient up")
+        return sizes.quotient(dividend, divisor)
+
+    return np.frompyfunc(one, 2, 1)(left, right)
+
+
+def _equal(left: Array, right: Array) -> Any:
+    if object not in (left.dtype, right.dtype):
+        return left == right
+
+    def one(a: sizes.Size, b: sizes.Size) -> bool:
+        if a != b and False not in (sizes.at_most(a, b), sizes.at_most(b, a)):
+            raise ValueError("it depends on the sizes")
+        return bool(a == b)
+
+    return np.array(np.frompyfunc(one, 2, 1)(left, right), dtype=bool)
+
+
+def _filled(shape: Array, value: ir.TensorProtocol | None = None) -> Array:
+    return np.broadcast_to(0 if value is None else value.numpy().reshape(()), _indices(shape))
+
+
+_ANY: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Cast": lambda x, **_: x,
+    "CastLike": lambda x, like, **_: x,
+    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Div": _divide,
+    "Equal": _equal,
+    "Gather": lambda x, index, axis=0: np.take(x, index.astype(np.int64), axis),
+    "Identity": lambda x: x,
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else _indices(axes)),
+    "Sub": np.subtract,
+    "Unsqueeze": lambda x, axes: np.expand_dims(x, _indices(axes)),
+    "Where": np.where,
+}
+_NUMERIC: dict[str, Callable[..., Any]] = {
+    "ConstantOfShape": _filled,
+    "Expand": lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, _indices(shape))),
+    "Pow": np.power,
+    "Range": lambda start, stop, step: np.arange(start.item(), stop.item(), step.item()),
+    "Reciprocal": np.reciprocal,
+    "Sqrt": np.sqrt,
+    "Transpose": lambda x, perm=None: np.transpose(x, perm),
+}

@@ -1,0 +1,243 @@
+"""Output shapes of the operators for which onnx's inference loses symbolic sizes, or has no rule."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import onnx_ir as ir
+
+from rowmax.onnx import sizes
+from rowmax.onnx.loader import MICROSOFT
+from rowmax.onnx.sizes import Shape, Size
+
+Shapes = Sequence[Shape | None]
+
+BROADCASTING = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "Mean", "Where", "And", "Or", "Xor"}
+    | {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "BitwiseAnd", "BitwiseOr"}
+)
+
+_FAR = 2**31 - 1
+"""Exporters write 'to the end' as the largest int32 or int64."""
+
+
+class Known(Protocol):
+    """What a rule may ask about a value."""
+
+    def shape(self, value: ir.Value) -> Shape | None: ...
+    def integers(self, value: ir.Value | None) -> list[Size] | None: ...
+
+
+def output_shapes(node: ir.Node, inputs: Shapes, known: Known) -> Shapes:
+    """The shapes of a node's first outputs; None for those that no rule here knows."""
+    if node.op_type == "If" and node.domain == "":
+        return _if(node, known)
+    key = node.op_type if node.domain == "" else f"{node.domain}.{node.op_type}"
+    if key in _LIKE_FIRST_INPUT and node.inputs[0] is not None:
+        for value in node.outputs:
+            statistic = "Skip" in key and value.index() in (1, 2)
+            value.dtype = value.dtype or (ir.DataType.FLOAT if statistic else node.inputs[0].dtype)  # type: ignore[assignment]
+    if key == "Reshape":
+        return [_reshape(node, inputs[0], known)]
+    if any(shape is None and value is not None for shape, value in zip(inputs, node.inputs, strict=True)):
+        return []
+    shapes = [shape or () for shape in inputs]
+    if key in BROADCASTING:
+        return [sizes.broadcast(*shapes)]
+    return _RULES[key](node, shapes, known) if key in _RULES else []
+
+
+def slice_bounds(node: ir.Node, shape: Shape, known: Known) -> dict[int, tuple[Size, Size] | None] | None:
+    """The start and stop of a Slice on each axis that it cuts: None if unknown, or if the step is not 1."""
+    starts, ends, axes, steps = (known.integers(value) for value in [*node.inputs[1:], None, None][:4])
+    given = [value is not None for value in [*node.inputs[3:], None, None]]
+    if not given[0] and (listed := starts or ends) is not None:
+        axes = list(range(len(listed)))
+    if axes is None:
+        return None
+    if starts is None or ends is None or (given[1] and steps is None):
+        return {axis % len(shape): None for axis in axes}
+    bounds: dict[int, tuple[Size, Size] | None] = {}
+    for n, axis in enumerate(axes):
+        start, stop = _position(starts[n], shape[axis]), _position(ends[n], shape[axis])
+        usable = start is not None and stop is not None and (steps is None or steps[n] == 1)
+        bounds[axis % len(shape)] = (start, stop) if usable else None
+    return bounds
+
+
+def _position(index: Size, size: Size) -> Size | None:
+    if isinstance(index, int) and abs(index) >= _FAR:
+        return size if index > 0 else 0
+    if sizes.at_most(0, index):
+        return sizes.minimum(index, size)
+    return sizes.normal(size - sizes.minimum(-index, size)) if sizes.at_most(index, -1) else None
+
+
+def _slice(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    bounds = slice_bounds(node, shapes[0], known)
+    if bounds is None:
+        return [tuple(sizes.unknown() for _ in shapes[0])]
+    shape = list(shapes[0])
+    for axis, bound in bounds.items():
+        if bound is None and isinstance(shape[axis], int) and _all_static(node.inputs[1:], known):
+            return []
+        ordered = bound is not None and (sizes.at_most(*bound) or bound[1] == shape[axis])
+        shape[axis] = sizes.normal(bound[1] - bound[0]) if bound and ordered else sizes.unknown()
+    return [tuple(shape)]
+
+
+def _all_static(values: Sequence[ir.Value | None], known: Known) -> bool:
+    lists = [known.integers(value) for value in values if value is not None]
+    return all(items is not None and all(isinstance(item, int) for item in items) for items in lists)
+
+
+def _target(value: ir.Value | None, known: Known) -> list[Size] | None:
+    """The sizes in a shape operand, with unknown ones where only their number is known."""
+    if value is None or (target := known.integers(value)) is not None:
+        return None if value is None else target
+    shape = known.shape(value)
+    if shape is None or len(shape) != 1 or not isinstance(shape[0], int) or shape[0] > 64:
+        return None
+    return [sizes.unknown() for _ in range(shape[0])]
+
+
+def _reshape(node: ir.Node, source: Shape | None, known: Known) -> Shape | None:
+    target = _target(node.inputs[1], known)
+    if target is None:
+        return None
+    for axis, size in enumerate(target):
+        if size == 0 and not node.attributes.get_int("allowzero", 0):
+            target[axis] = sizes.unknown() if source is None else source[axis]
+        elif size != -1 and not sizes.at_most(0, size):
+            target[axis] = sizes.unknown()
+    if -1 in target:
+        rest = sizes.product(size for size in target if size != -1)
+        target[target.index(-1)] = (
+            sizes.unknown() if source is None else sizes.quotient(sizes.product(source), rest)
+        )
+    return tuple(target)
+
+
+def _expand(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    target = _target(node.inputs[1], known)
+    return [] if target is None else [sizes.broadcast(shapes[0], tuple(target))]
+
+
+def _filled(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    target = _target(node.inputs[0], known)
+    return [] if target is None else [tuple(target)]
+
+
+def _tile(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    repeats = _target(node.inputs[1], known)
+    return [] if repeats is None else [tuple(map(sizes.product, zip(shapes[0], repeats, strict=True)))]
+
+
+def _concat(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    axis = node.attributes.get_int("axis", 0) % len(shapes[0])
+    columns = list(zip(*shapes, strict=True))
+    shape = [next((size for size in column if isinstance(size, int)), column[-1]) for column in columns]
+    shape[axis] = sizes.normal(sum(columns[axis]))
+    return [tuple(shape)]
+
+
+def _range(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    start, stop, step = (known.integers(value) for value in node.inputs)
+    if start is None or stop is None or step != [1] or not sizes.at_most(start[0], stop[0]):
+        return []
+    return [(sizes.normal(stop[0] - start[0]),)]
+
+
+def _flatten(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    axis = node.attributes.get_int("axis", 1)
+    return [(sizes.product(shapes[0][:axis]), sizes.product(shapes[0][axis:]))]
+
+
+def _matmul(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    left, right = shapes
+    if min(len(left), len(right)) < 2:
+        return []
+    return [(*sizes.broadcast(left[:-2], right[:-2]), left[-2], right[-1])]
+
+
+def _if(node: ir.Node, known: Known) -> Shapes:
+    branches = [node.attributes[name].as_graph().outputs for name in ("then_branch", "else_branch")]
+    shapes: list[Shape | None] = []
+    for value, one, other in zip(node.outputs, *branches, strict=True):
+        value.type = value.type or one.type
+        a, b = known.shape(one), known.shape(other)
+        if a is None or b is None or len(a) != len(b):
+            shapes.append(None)
+        else:
+            shapes.append(tuple(x if x == y else sizes.unknown() for x, y in zip(a, b, strict=True)))
+    return shapes
+
+
+def by_head(shape: Shape, heads: int) -> Shape:
+    """The [B, H, S, D] form of an attention operand that may be [B, S, H·D]."""
+    return shape if len(shape) == 4 else (shape[0], heads, shape[1], sizes.quotient(shape[2], heads))
+
+
+def _attention(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    batch, heads, queries, _ = by_head(shapes[0], node.attributes.get_int("q_num_heads", 0))
+    k, v = (by_head(shape, node.attributes.get_int("kv_num_heads", 0)) for shape in shapes[1:3])
+    keys = sizes.normal(k[2] + (shapes[4][2] if len(shapes) > 4 and shapes[4] else 0))
+    flat = len(shapes[0]) == 3
+    return [
+        (batch, queries, sizes.product((heads, v[3]))) if flat else (batch, heads, queries, v[3]),
+        (*k[:2], keys, k[3]),
+        (*v[:2], keys, v[3]),
+        (batch, heads, queries, keys),
+    ]
+
+
+def _multi_head(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    q, k, v, _, _, _, past = [*shapes, *[()] * 6][:7]
+    heads = node.attributes.get_int("num_heads", 0)
+    if not v:
+        return [(*q[:2], q[2] if k else sizes.product((q[2], q[4])))]
+    k, v = by_head(k, heads), by_head(v, heads)
+    keys = sizes.normal(k[2] + (past[2] if past else 0))
+    return [(*q[:2], sizes.product((heads, v[3]))), (*k[:2], keys, k[3]), (*v[:2], keys, v[3])]
+
+
+def _group_query(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    heads, kv_heads = (node.attributes.get_int(name, 0) for name in ("num_heads", "kv_num_heads"))
+    batch, queries, width = shapes[0]
+    head_dim = sizes.quotient(width, heads if shapes[1] else heads + 2 * kv_heads)
+    cache = (batch, kv_heads, sizes.unknown(), head_dim)
+    return [(batch, queries, sizes.product((heads, head_dim))), cache, cache]
+
+
+def _packed(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    q, _, v = shapes[:3]
+    return [(q[0], v[1] if v else sizes.product((q[1], q[3])))]
+
+
+def _skip_norm(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    return [shapes[0], (*shapes[0][:-1], 1), (*shapes[0][:-1], 1), shapes[0]]
+
+
+def _same(node: ir.Node, shapes: list[Shape], known: Known) -> Shapes:
+    return shapes[:1]
+
+
+_RULES: dict[str, Callable[[ir.Node, list[Shape], Known], Shapes]] = {
+    "Attention": _attention,
+    "Concat": _concat,
+    "ConstantOfShape": _filled,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "MatMul": _matmul,
+    "Range": _range,
+    "Slice": _slice,
+    "Tile": _tile,
+    "ai.onnx.preview.FlexAttention": _attention,
+    f"{MICROSOFT}.GroupQueryAttention": _group_query,
+    f"{MICROSOFT}.MultiHeadAttention": _multi_head,
+    f"{MICROSOFT}.PackedMultiHeadAttention": _packed,
+    f"{MICROSOFT}.RotaryEmbedding": _same,
+    f"{MICROSOFT}.SkipLayerNormalization": _skip_norm,
+    f"{MICROSOFT}.SkipSimplifiedLayerNormalization": _skip_norm,
+}
+_LIKE_FIRST_INPUT = {key for key in _RULES if "." in key} | {"Attention"}
+"""The operators whose outputs have the dtype of their first input."""
