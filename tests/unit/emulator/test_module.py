@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rowmax.errors import ArgumentError
-from rowmax.testing.emulator import MemoryAccessError, Module, run_module
+from rowmax.testing.emulator import MemoryAccessError, Module, RaceError, run_module
 
 TARGETS = ["cuda:sm_80", "rocm:gfx942"]
 
@@ -146,3 +146,38 @@ def test_bad_calls(flip, inputs, options, message):
 def test_a_cpu_target_is_refused():
     with pytest.raises(ArgumentError, match="runs GPU targets"):
         Module.compile(STOCK, "cpu")
+
+
+# Each replaces the store to shared memory. The intrinsics then have the names that IREE's LLVM gives them.
+STAGE = "memref.store %twice, %tile[%thread] : memref<64xf32, #gpu.address_space<workgroup>>"
+THROUGH_NVVM = """
+      %start = memref.extract_aligned_pointer_as_index %tile
+          : memref<64xf32, #gpu.address_space<workgroup>> -> index
+      %step = arith.muli %thread, %four : index
+      %place = arith.addi %start, %step : index
+      %narrow = arith.index_cast %place : index to i32
+      %slot = llvm.inttoptr %narrow : i32 to !llvm.ptr<3>
+      %bytes = arith.constant 4 : i32
+      nvvm.cp.async.shared.global %slot, %pointer, 4, cache = ca, %bytes : !llvm.ptr<3>, !llvm.ptr<1>, i32
+      nvvm.cp.async.commit.group
+      nvvm.cp.async.wait.group 0"""
+THROUGH_SHUFFLE = f"""
+      %distance = arith.constant 17 : i32
+      %lanes = arith.constant LANES : i32
+      %theirs, %valid = gpu.shuffle xor %value, %distance, %lanes : f32
+      {STAGE.replace("%twice", "%theirs")}"""
+
+
+def test_cp_async_needs_its_wait():
+    mlir = HAND_LOWERED.replace(STAGE, THROUGH_NVVM).replace("LANES", "32")
+    x = np.arange(64, dtype=np.float32)
+    np.testing.assert_array_equal(run_module(mlir, "cuda:sm_80", [x])[0], x[::-1])
+    with pytest.raises(RaceError, match="forward and shuffled"):
+        run_module(mlir.replace("wait.group 0", "wait.group 1"), "cuda:sm_80", [x])
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_120", "rocm:gfx90a", "rocm:gfx950", "rocm:gfx1100"])
+def test_the_gpu_dialects_shuffle(target):
+    mlir = HAND_LOWERED.replace(STAGE, THROUGH_SHUFFLE).replace("LANES", "64" if "gfx9" in target else "32")
+    x = np.arange(64, dtype=np.float32)
+    np.testing.assert_array_equal(run_module(mlir, target, [x])[0], np.arange(64) ^ 63 ^ 17)

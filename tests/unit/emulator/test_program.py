@@ -30,7 +30,8 @@ def program(body, arch="sm_80", result="i32"):
         "@tile = private addrspace(3) global [256 x i32] undef, align 16\n"
         "@dynamic = external addrspace(3) global [0 x i8], align 16\n"
         "@table = internal addrspace(4) constant [2 x i32] [i32 5, i32 7], align 4\n"
-        f"define {convention}_kernel void @k(ptr addrspace(1) readonly %in, ptr addrspace(1) %out) {{\n{text}\n}}",
+        f"define {convention}_kernel void @k(ptr addrspace(1) readonly %in, ptr addrspace(1) %out) {{\n"
+        f"{text}\n}}",
         arch,
     )
 
@@ -42,8 +43,9 @@ def run(body, arch="sm_80", result="i32", data=None, threads=64, dtype=np.int32,
     return out[:, 0] if width == 1 else out
 
 
-def load(kind, name="%x"):
-    return f"%p = getelementptr {kind}, ptr addrspace(1) %in, i32 %t; {name} = load {kind}, ptr addrspace(1) %p, align 1"
+def load(kind):
+    return f"""%p = getelementptr {kind}, ptr addrspace(1) %in, i32 %t
+        %x = load {kind}, ptr addrspace(1) %p, align 1"""
 
 
 def at(space, base, offset):
@@ -63,10 +65,11 @@ READ_GLOBAL, READ_SHARED = (f"%r = load i32, ptr addrspace({space}) %p, align 4"
         ("%r = load i32, ptr addrspace(1) null, align 4", "far from any buffer"),
         (f"{at(3, '@tile', 1024)}; {READ_SHARED}", "offset 1024 of shared memory @tile"),
         (f"{at(3, '@dynamic', 48)}; {READ_SHARED}", r"dynamic shared memory @dynamic \(48 bytes\)"),
-        (f"{at(1, '%in', 8)}; %v = load <4 x i32>, ptr addrspace(1) %p, align 16; {READ_GLOBAL}", "misaligned"),
+        (f"{at(1, '%in', 8)}; %v = load <4 x i32>, ptr addrspace(1) %p, align 16; {READ_GLOBAL}",
+         "misaligned"),
         ("store i32 0, ptr addrspace(1) %in, align 4; %r = add i32 0, 0", "read-only"),
-        ("%a = alloca [4 x i32], align 4; %p = getelementptr i32, ptr %a, i32 %t; %r = load i32, ptr %p, align 4",
-         "offset 16 of private memory %a"),
+        ("%a = alloca [4 x i32], align 4; %p = getelementptr i32, ptr %a, i32 %t;"
+         "%r = load i32, ptr %p, align 4", "offset 16 of private memory %a"),
         (f"{at(1, '%out', 250)}; call void @llvm.memset.p1.i64(ptr addrspace(1) %p, i8 0, i64 8, i1 false);"
          "%r = add i32 0, 0", "wrote 8 bytes out of bounds"),
     ],
@@ -87,13 +90,15 @@ def test_a_masked_load_touches_only_its_enabled_lanes():
 
 
 def test_a_buffer_pointer_reads_zeros_past_its_descriptor():
-    body = """%b = call ptr addrspace(7) @llvm.amdgcn.make.buffer.rsrc.p7.p1(ptr addrspace(1) %in, i16 0, i64 40, i32 0)
+    body = """%b = call ptr addrspace(7) @llvm.amdgcn.make.buffer.rsrc.p7.p1(\
+        ptr addrspace(1) %in, i16 0, i64 40, i32 0)
         %p = getelementptr i32, ptr addrspace(7) %b, i32 %t; %r = load i32, ptr addrspace(7) %p, align 4"""
     np.testing.assert_array_equal(run(body, "gfx942"), np.where(T < 10, T, 0))
 
 
 def test_private_and_constant_memory():
-    body = f"""%a = alloca i32, align 4; store i32 %t, ptr %a, align 4; {BARRIER}; %x = load i32, ptr %a, align 4
+    body = f"""%a = alloca i32, align 4; store i32 %t, ptr %a, align 4; {BARRIER}
+        %x = load i32, ptr %a, align 4
         {at(4, "@table", 4)}; %y = load i32, ptr addrspace(4) %p, align 4; %r = add i32 %x, %y"""
     np.testing.assert_array_equal(run(body), T + 7)
 
@@ -129,9 +134,12 @@ def test_divergence(limit, inside, order):
     [
         ("%r = udiv i32 1, %t", EmulationError, "divided an integer by zero"),
         ("%r = sdiv i32 -2147483648, -1", EmulationError, "lowest integer"),
-        ("%c = icmp ult i32 %t, 9; call void @llvm.assume(i1 %c); %r = add i32 0, 0", EmulationError, "assumption"),
-        ("br label %a; a:; br i1 true, label %a, label %b; b:; %r = add i32 0, 0", EmulationError, "time limit"),
-        ("%r = call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 3, i32 0, i32 0, i32 31)", EmulationError, "member mask"),
+        ("%c = icmp ult i32 %t, 9; call void @llvm.assume(i1 %c); %r = add i32 0, 0",
+         EmulationError, "assumption"),
+        ("br label %a; a:; br i1 true, label %a, label %b; b:; %r = add i32 0, 0",
+         EmulationError, "time limit"),
+        ("%r = call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 3, i32 0, i32 0, i32 31)",
+         EmulationError, "member mask"),
         ("%r = call i32 @llvm.nvvm.read.ptx.sreg.clock()", UnsupportedError, "llvm.nvvm.read.ptx.sreg.clock"),
         ("%r = call i32 @llvm.amdgcn.workitem.id.x()", UnsupportedError, "workitem.id.x on sm_80"),
         ("%r = call i32 @getpid()", UnsupportedError, "getpid"),
@@ -186,7 +194,8 @@ def test_ldmatrix(count, transposed):
     result = "{ " + ", ".join(["i32"] * count) + " }" if count > 1 else "i32"
     body = f"""{load("<8 x i16>")}; %row = getelementptr <8 x i16>, ptr addrspace(3) @tile, i32 %t
         store <8 x i16> %x, ptr addrspace(3) %row, align 16
-        %m = call {result} @llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{transposed}.b16.p3(ptr addrspace(3) %row)
+        %m = call {result} @llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{transposed}.b16.p3(\
+        ptr addrspace(3) %row)
         %r = {f"extractvalue {result} %m, {count - 1}" if count > 1 else "add i32 %m, 0"}"""
     matrices = np.arange(256, dtype=np.int16).reshape(4, 8, 8)
     last = matrices[count - 1].T if transposed else matrices[count - 1]
@@ -210,9 +219,11 @@ def test_mma_m16n8k8(suffix, dtype):
         body += f"; %p{i} = getelementptr i32, ptr addrspace(1) %p, i32 {i}"
         body += f"; %x{i} = load {kind}, ptr addrspace(1) %p{i}, align 4"
     operands = ", ".join([f"{kind} %x{i}" for i in range(len(parts))] + ["float 1.0"] * 4)
-    body += f"; %d = call {four} @llvm.nvvm.mma.m16n8k8.row.col.{suffix}({operands}); %r0 = freeze <4 x float> poison"
+    body += f"; %d = call {four} @llvm.nvvm.mma.m16n8k8.row.col.{suffix}({operands})"
+    body += "; %r0 = freeze <4 x float> poison"
     for i, name in enumerate(["%r1", "%r2", "%r3", "%r"]):
-        body += f"; %d{i} = extractvalue {four} %d, {i}; {name} = insertelement <4 x float> %r{i}, float %d{i}, i32 {i}"
+        body += f"; %d{i} = extractvalue {four} %d, {i}"
+        body += f"; {name} = insertelement <4 x float> %r{i}, float %d{i}, i32 {i}"
     d = run(body, result="<4 x float>", data=data, threads=32, dtype=np.float32, width=4)
     np.testing.assert_array_equal(np.concatenate([d[:, :2].reshape(8, 8), d[:, 2:].reshape(8, 8)]), a @ b + 1)
 
@@ -285,7 +296,13 @@ def test_votes(call, expected):
         ("sm_80", "nvvm.rcp.approx.ftz.f(float %x)", np.reciprocal),
         ("sm_80", "nvvm.div.approx.f(float 3.0, float %x)", lambda x: 3 / x),
         ("sm_80", "nvvm.tanh.approx.f32(float %x)", np.tanh),
-        ("sm_80", "nvvm.fma.rm.f(float %x, float 1.0, float f0x4B400000)", lambda x: np.floor(x) + 3 * 2**22),
+        (
+            "sm_80",
+            "nvvm.fma.f32(float %x, float 1.0, float f0x4B400000, /* rnd=rm */ i32 3)",
+            lambda x: np.floor(x) + 3 * 2**22,
+        ),
+        ("sm_80", "nvvm.fadd.f32(float %x, float f0x4B400000, i32 2)", lambda x: np.ceil(x) + 3 * 2**22),
+        ("sm_80", "nvvm.fadd.f32(float %x, float f0xCB400000, i32 0)", lambda x: np.ceil(x) - 3 * 2**22),
         ("gfx942", "amdgcn.exp2.f32(float %x)", lambda x: np.where(x < -126, 0, 2**x)),
         ("gfx942", "amdgcn.rcp.f32(float %x)", np.reciprocal),
         (
@@ -298,7 +315,9 @@ def test_votes(call, expected):
 def test_float_functions(arch, call, expected):
     x = np.linspace(-130, 20, 64, dtype=np.float32)
     got = run(f"{load('float')}; %r = call float @llvm.{call}", arch, "float", x, dtype=np.float32)
-    np.testing.assert_array_max_ulp(got, expected(x.astype(np.float64)).astype(np.float32), "fma" not in call)
+    np.testing.assert_array_max_ulp(
+        got, expected(x.astype(np.float64)).astype(np.float32), 0 if "B400000" in call else 1
+    )
 
 
 @pytest.mark.parametrize(

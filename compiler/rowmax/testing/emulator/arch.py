@@ -15,7 +15,7 @@ class Arch:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"sm_\d{2,3}a?|gfx(?:90a|942|950|11\d\d|120\d)", self.name):
             raise ArgumentError(
-                f"arch is {self.name!r}; the emulator knows sm_NN, gfx90a, gfx942, gfx950, gfx11NN and gfx120N"
+                f"arch is {self.name!r}; it must be sm_NN, gfx90a, gfx942, gfx950, gfx11NN or gfx120N"
             )
 
     @property

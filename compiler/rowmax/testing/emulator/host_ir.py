@@ -14,7 +14,7 @@ from rowmax.testing.emulator.errors import UnsupportedError
 
 __all__ = ["Block", "Export", "Op", "constant_bytes", "dtype_of", "parse", "read_exports"]
 
-_FLOATS = {
+_FLOATS: dict[str, type[np.generic]] = {
     "f16": np.float16,
     "f32": np.float32,
     "f64": np.float64,

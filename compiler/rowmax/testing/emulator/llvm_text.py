@@ -19,7 +19,7 @@ __all__ = ["Operand", "element_type", "lanes", "operand", "size_of", "split", "t
 _SCALAR_BYTES = {"half": 2, "bfloat": 2, "float": 4, "double": 8, "ptr": 8}
 _WORD = r"(?<![-\w.%@$])"
 _HINTS = re.compile(
-    r", ![a-zA-Z][\w.]* !\d+| #\d+| "
+    r"/\*.*?\*/ |, ![a-zA-Z][\w.]* !\d+| #\d+| "
     r"(?:(?:range|captures|dereferenceable(?:_or_null)?|nofpclass|initializes)\((?:[^()]|\([^()]*\))*\)"
     r"|(?:tail|notail|noundef|nonnull|noalias|nofree|inreg|readnone|writeonly|signext|zeroext|returned|fastcc"
     r"|nnan|ninf|nsz|arcp|contract|afn|reassoc|fast|inbounds|nusw|nuw|nsw|exact|disjoint|nneg|samesign)"

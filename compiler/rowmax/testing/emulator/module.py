@@ -126,7 +126,7 @@ def _compare(kernel: str, orders: tuple[str, str], first: list[Bytes], second: l
     for index, (a, b) in enumerate(zip(first, second, strict=True)):
         if (changed := np.flatnonzero(a != b)).size:
             raise RaceError(
-                f"{kernel} gives different results in {orders[0]} and {orders[1]} order: {changed.size} bytes of "
-                f"binding {index}, from offset {changed[0]}. It lacks a barrier or a wait, reads shared memory "
-                "that it never wrote, or has two threads write one address"
+                f"{kernel} gives different results in {orders[0]} and {orders[1]} order: "
+                f"{changed.size} bytes of binding {index}, from offset {changed[0]}. It lacks a barrier "
+                "or a wait, reads shared memory that it never wrote, or has two threads write one address"
             )

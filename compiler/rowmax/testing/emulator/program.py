@@ -120,7 +120,8 @@ class Program:
         elif stop.fault is Fault.DIVERGED:
             other, leader = stop.details
             kind = DivergenceError
-            what = f"diverged: others of its {'warp' if leader == 1 else 'block'} are at\n{self._quote(other)}\nit is"
+            scope = "warp" if leader == 1 else "block"
+            what = f"diverged: others of its {scope} are at\n{self._quote(other)}\nit is"
         else:
             kind, what = MemoryAccessError, _describe_access(launch.regions, stop)
         where = f"{name}, {launch.order} order: thread {stop.thread} of block {stop.block}"

@@ -28,6 +28,8 @@ _PORTABLE = re.compile(
     r"|abs|[us](?:min|max|cmp)|ctpop|ctlz|cttz|bswap|bitreverse|fsh[lr]|[us](?:add|sub|mul)\.(?:sat|with\.overflow)"
     r"|fpto[us]i\.sat|stepvector|expect|vector\.(?:reduce\.\w+|insert|extract|(?:de)?interleave2))\..*"
 )
+# libdevice writes a few approximations as inline assembly, though an intrinsic of the same name exists.
+_LIBDEVICE_ASSEMBLY = re.compile(r'^asm "((?:rcp|ex2|lg2|rsqrt)\.approx(?:\.ftz)?\.f32) \$0, ?\$1;", "=f,f"')
 _IGNORED = re.compile(r"llvm\.(?:lifetime\.|dbg\.|experimental\.noalias\.|prefetch|donothing|sideeffect)")
 
 
@@ -211,6 +213,7 @@ class _Translator:
 
     def _call(self, target: str, rest: str) -> None:
         result, rest = take_type(re.sub(r"^align \d+ ", "", rest))
+        rest = _LIBDEVICE_ASSEMBLY.sub(r"@llvm.nvvm.\1", rest)
         if assembly := re.match(r'asm [a-z ]*"([^"]*)"', rest):
             raise UnsupportedError(f"the emulator does not model inline assembly: `{assembly[1]}`")
         callee = re.match(rf"(?:\([^()]*\) )?@({_NAME})\(", rest)

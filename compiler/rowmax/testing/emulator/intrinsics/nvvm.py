@@ -2,11 +2,12 @@
 
 from rowmax.testing.emulator.faults import Fault
 from rowmax.testing.emulator.intrinsics.helper import Helper, Value, i32, intrinsic
-from rowmax.testing.emulator.llvm_text import element_type, lanes
+from rowmax.testing.emulator.llvm_text import element_type
 
 __all__ = ["approximate", "flush"]
 
 _NVVM = r"llvm\.nvvm\."
+_TO_ZERO, _TO_NEAREST, _UP, _DOWN = range(4)
 
 
 @intrinsic(_NVVM + r"read\.ptx\.sreg\.(tid|ctaid|nctaid|ntid)\.([xyz])", on="sm")
@@ -146,28 +147,39 @@ def _function(h: Helper, name: str, ftz: str | None) -> Value:
     return approximate(h, {"ex2": "exp2", "lg2": "log2"}.get(name, name), flushes=bool(ftz))
 
 
-@intrinsic(
-    _NVVM + r"(div|add|mul|fma|fmax|fmin|fabs)(?:\.approx|\.full|\.rn)?(\.ftz)?(?:\.(?:[fd]|f32))?", on="sm"
-)
+@intrinsic(_NVVM + r"(div|fmax|fmin|fabs)(?:\.approx|\.full|\.rn)?(\.ftz)?(?:\.(?:[fd]|f32))?", on="sm")
 def _arithmetic(h: Helper, name: str, ftz: str | None) -> Value:
     operands = [flush(h, value) if ftz else value for value in h.arguments]
-    if name in ("div", "add", "mul"):
-        result = h.op("f" + name, *operands)
+    if name == "div":
+        result = h.op("fdiv", *operands)
     else:
         result = h.call(h.result, "llvm." + {"fmax": "maxnum", "fmin": "minnum"}.get(name, name), *operands)
     return flush(h, result) if ftz else result
 
 
-@intrinsic(_NVVM + r"fma\.rm(\.ftz)?\.f", on="sm")
-def _fma_down(h: Helper, ftz: str | None) -> Value:
-    """Round towards minus infinity, as libdevice's exp does."""
-    a, b, c = (h.cast("fpext", flush(h, value) if ftz else value, "double") for value in h.arguments)
-    product = h.op("fmul", a, b)
-    nearest = h.cast("fptrunc", h.op("fadd", product, c), "float")
-    too_high = h.op("fcmp ogt", h.op("fsub", h.cast("fpext", nearest, "double"), c), product)
-    bits = h.cast("bitcast", nearest, "i32")
-    lower = h.op("add", bits, h.select(h.op("icmp slt", bits, 0), i32(1), i32(-1)))
-    result = h.select(too_high, h.cast("bitcast", lower, "float"), nearest)
+@intrinsic(_NVVM + r"f(add|mul|ma)(\.ftz)?\.f32", on="sm")
+def _rounded(h: Helper, name: str, ftz: str | None) -> Value:
+    """Arithmetic whose last operand says how to round, as libdevice uses it."""
+    operands = [flush(h, value) if ftz else value for value in h.arguments[:-1]]
+    mode = h.literal(h.arguments[-1])
+    if mode not in (_TO_ZERO, _TO_NEAREST, _UP, _DOWN):
+        raise h.refuse(f"with rounding mode {mode}")
+    if name != "ma":
+        operands.insert(*((1, Value("float", "1.0")) if name == "add" else (2, Value("float", "-0.0"))))
+    result = h.call("float", "llvm.fma", *operands)
+    if mode != _TO_NEAREST:
+        # The product is exact in f64, so this has the sign of what rounding to nearest lost.
+        a, b, c, nearest = (h.cast("fpext", value, "double") for value in (*operands, result))
+        product = h.op("fmul", a, b)
+        ordered = h.op("fcmp ogt", h.call("double", "llvm.fabs", product), h.call("double", "llvm.fabs", c))
+        lost = h.op(
+            "fadd", h.op("fsub", h.select(ordered, product, c), nearest), h.select(ordered, c, product)
+        )
+        too_high, too_low = (h.op(test, lost, Value("double", "0.0")) for test in ("fcmp olt", "fcmp ogt"))
+        bits = h.cast("bitcast", result, "i32")
+        too_large = h.select(h.op("icmp slt", bits, 0), too_low, too_high)
+        neighbour = h.cast("bitcast", h.op("add", bits, h.select(too_large, i32(-1), i32(1))), "float")
+        result = h.select({_TO_ZERO: too_large, _UP: too_low, _DOWN: too_high}[mode], neighbour, result)
     return flush(h, result) if ftz else result
 
 
@@ -187,7 +199,6 @@ def _to_integer(h: Helper, rounding: str) -> Value:
 @intrinsic(_NVVM + r"ff2b?f16x2\.rn", on="sm")
 def _narrow_pair(h: Helper) -> Value:
     """The first operand goes to the upper half."""
-    assert lanes(h.result) == len(h.arguments)
     return h.pack(h.result, [h.cast("fptrunc", x, element_type(h.result)) for x in reversed(h.arguments)])
 
 
