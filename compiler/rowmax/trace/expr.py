@@ -224,6 +224,15 @@ def maximum(a: Operand, b: Operand) -> Expr:
     return apply("max", a, b)
 
 
+def clamp(value: Operand, low: Operand, high: Operand) -> Expr:
+    return minimum(maximum(value, low), high)
+
+
+def depends(expr: Expr, *variables: Expr) -> bool:
+    """Whether `expr` holds any of the variables."""
+    return any(variable.value in expr.variables for variable in variables)
+
+
 def apply(op: str, *operands: Operand) -> Expr:
     """Build an arithmetic, logical or comparison node, folding what is exact to fold."""
     args = _alike(op, operands)
@@ -272,6 +281,8 @@ def _fold(op: str, kind: Kind, a: Expr, b: Expr) -> Expr | None:
         return a
     if (op == "mul" and b.is_const(0)) or (op == "mod" and b.is_const(1)) or (op == "sub" and a is b):
         return const(0, kind)
+    if op == "add" and a.op == "sub" and a.args[1] is b:
+        return a.args[0]
     # MLIR has no flooring remainder, so `mod` is written as a - a // n * n and must read back as itself.
     if op == "sub" and b.op == "mul":
         quotient, divisor = b.args

@@ -22,8 +22,14 @@ traced_lookup: ContextVar[Callable[[Any, tuple[Any, ...]], Any] | None] = Contex
 _AS_THEY_ARE = {
     np.dtype(element): np.dtype(element).name
     for element in (
-        *(np.bool_, np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32),
-        *(np.float16, ml_dtypes.bfloat16, np.float32, np.float64),
+        np.bool_,
+        np.int8,
+        np.int16,
+        np.int32,
+        np.int64,
+        np.float16,
+        ml_dtypes.bfloat16,
+        np.float32,
     )
 }
 
@@ -100,8 +106,16 @@ def contents(source: Any) -> tuple[NDArray[Any], str]:
     if array.dtype not in _AS_THEY_ARE:
         if array.dtype.kind not in "iuf" and not array.dtype.name.startswith("float"):
             raise ArgumentTypeError(f"a table holds {array.dtype}; it must hold booleans, integers or floats")
-        array = array.astype(np.int64 if array.dtype.kind in "iu" else np.float32)
+        array = array.astype(np.int64) if array.dtype.kind in "iu" else as_float32(array)
     return array, _AS_THEY_ARE[array.dtype]
+
+
+def as_float32(array: NDArray[Any]) -> NDArray[np.float32]:
+    """Finite numbers stay finite, so that the lowest float64 is an ordinary mask as the lowest float32 is."""
+    if array.dtype.itemsize > 4:
+        largest = np.finfo(np.float32).max
+        array = np.where(np.isinf(array), array, np.clip(array, -largest, largest))
+    return array.astype(np.float32, copy=False)
 
 
 def _from_tensor(tensor: Any) -> NDArray[Any]:

@@ -1,0 +1,1 @@
+"""The public functions. They check arguments, find the kernel and call it."""

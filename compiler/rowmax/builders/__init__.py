@@ -1,0 +1,1 @@
+"""One module per operation, which builds its IR."""

@@ -1,0 +1,116 @@
+"""The arguments and results of an attention kernel, and what is checked before it runs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from rowmax.builders.signature import Dim, Operand, Size
+from rowmax.builders.variant import Mods
+from rowmax.spec import AttentionSpec
+from rowmax.trace.lookup import Slot
+
+Check = dict[str, object]
+
+
+class Description(NamedTuple):
+    arguments: list[Operand]
+    results: list[Operand]
+    checks: list[Check]
+    work: list[Size]
+
+
+def table_name(slot: Slot) -> str:
+    return f"table{slot.position}"
+
+
+def describe(spec: AttentionSpec, mods: Mods) -> Description:
+    batch, queries = _either(spec.batch, "batch"), _either(spec.q_length, "queries")
+    keys, kv_heads = _either(spec.kv_length, "keys"), _either(spec.kv_heads, "kv_heads")
+    heads = spec.q_heads or (Dim("kv_heads", times=spec.group) if spec.group else "heads")
+    page_size, width = _either(spec.page_size, "page_size"), spec.value_dim or spec.head_dim
+
+    q_axes: list[Size] = [batch, heads, queries] if spec.layout == "bhsd" else [batch, queries, heads]
+    kv_axes: list[Size] = [batch, kv_heads, keys] if spec.layout == "bhsd" else [batch, keys, kv_heads]
+    lse_axes: list[Size] = [batch, heads, queries]
+    capacity: list[Size] = [keys]
+    query_counts: object = queries
+    key_counts: object = keys
+    extras: list[Operand] = []
+    checks: list[Check] = []
+    if spec.form == "paged":
+        kv_axes, capacity = ["pages", kv_heads, page_size], ["pages_per_sequence", page_size]
+        extras.append(Operand("page_table", "int32", [batch, "pages_per_sequence"]))
+    if spec.form == "varlen":
+        q_axes, kv_axes, lse_axes = [queries, heads], [keys, kv_heads], [heads, queries]
+        query_counts, key_counts = {"offsets": "cu_seqlens_q"}, {"offsets": "cu_seqlens_k"}
+        for name, total in (("cu_seqlens_q", queries), ("cu_seqlens_k", keys)):
+            extras.append(
+                Operand(name, "int32", [batch + 1 if isinstance(batch, int) else Dim(batch, plus=1)])
+            )
+            checks.append({"kind": "offsets", "of": name, "total": total})
+    if spec.kv_lengths:
+        extras.append(Operand("kv_lengths", "int32", [batch]))
+        checks.append({"kind": "lengths", "of": "kv_lengths", "capacity": capacity})
+        if spec.form == "varlen":
+            checks.append({"kind": "within", "of": "kv_lengths", "offsets": "cu_seqlens_k"})
+        key_counts = {"lengths": "kv_lengths"}
+    if spec.form == "paged":
+        checks.append(
+            {
+                "kind": "pages",
+                "of": "page_table",
+                "lengths": "kv_lengths",
+                "page_size": page_size,
+                "pages": "pages",
+            }
+        )
+    if spec.causal is True:
+        checks.append({"kind": "same_length", "queries": query_counts, "keys": key_counts})
+
+    def broadcast(name: str, dtype: str, axes: list[tuple[Size, object]]) -> None:
+        """Add an argument whose axes have the given size or 1. With counts, any size that covers them."""
+        shape = []
+        for axis, (size, counts) in enumerate(axes):
+            if counts is None and not isinstance(size, int):
+                shape.append(replace(Dim(size) if isinstance(size, str) else size, broadcast=True))
+            else:
+                shape.append(Dim(f"{name}_axis_{axis}", broadcast=True))
+                needed = {"exactly": size} if counts is None else {"at_least": counts}
+                checks.append({"kind": "broadcasts", "of": name, "axis": axis, **needed})
+        extras.append(Operand(name, dtype, shape))
+
+    if spec.mask is not None:
+        rows = (queries, query_counts if spec.form == "varlen" else None)
+        columns = (keys, None if spec.form == "dense" else key_counts)
+        broadcast("mask", spec.mask, [(batch, None), (heads, None), rows, columns])
+    if spec.sinks:
+        extras.append(Operand("sinks", "float32", [heads]))
+    for name in ("k_scale", "v_scale"):
+        if getattr(spec, name):
+            broadcast(name, "float32", [(kv_heads, None)])
+    for slot in mods.tables:
+        name = table_name(slot)
+        extras.append(Operand(name, slot.dtype, [f"{name}_axis_{axis}" for axis in range(slot.rank)]))
+
+    arguments = [
+        Operand("q", spec.dtype, [*q_axes, spec.head_dim]),
+        Operand("k", str(spec.kv_dtype), [*kv_axes, spec.head_dim]),
+        Operand("v", str(spec.kv_dtype), [*kv_axes, width]),
+        *extras,
+    ]
+    results = [Operand("out", str(spec.out_dtype), [*q_axes, width]), Operand("lse", "float32", lse_axes)]
+    # One query does few multiply-adds for each key that it reads, so reading counts as a few more queries.
+    rows_and_reads = queries + 4 if isinstance(queries, int) else Dim(queries, plus=4)
+    work = [
+        *([] if spec.form == "varlen" else [batch]),
+        heads,
+        rows_and_reads,
+        *capacity,
+        spec.head_dim + width,
+    ]
+    return Description(arguments, results[: 1 + spec.return_lse], checks, work)
+
+
+def _either(size: int | None, symbol: str) -> int | str:
+    return symbol if size is None else size

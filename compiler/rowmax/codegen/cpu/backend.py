@@ -1,0 +1,49 @@
+"""The CPU's side of the passes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rowmax.codegen.cpu import schedule as schedules
+from rowmax.codegen.cpu.decode import Decode
+from rowmax.codegen.cpu.emitter import CpuEmitter
+from rowmax.codegen.cpu.prefill import Prefill
+from rowmax.codegen.keyloop import KeyLoop
+from rowmax.ir import tensors
+from rowmax.ir.attributes import Syntax
+from rowmax.ir.core import Op
+from rowmax.ir.launch import Buffer
+from rowmax.ir.value import Value, as_value
+from rowmax.schedule import Schedule, Shape
+from rowmax.target import Target
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    target: Target
+
+    def schedule(self, shape: Shape) -> Schedule:
+        cores = schedules.host_cores() if self.target.name == "cpu" else None
+        return schedules.default_schedule(shape, self.target.lanes, self.target.registers, cores)
+
+    def check(self, shape: Shape, schedule: Schedule) -> None:
+        schedules.check_schedule(shape, schedule)
+
+    def lower(self, loop: KeyLoop, buffers: Mapping[Value, Buffer]) -> None:
+        (Decode if loop.name == "decode" else Prefill)(loop, CpuEmitter(buffers)).run()
+
+    def thread(self) -> Value:
+        return as_value(0)
+
+    def finish(self, function: Op, threads: int) -> None:
+        function.set(
+            "translation_info", Syntax("#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>")
+        )
+        # LLVM allocates a stack array once, and at a fixed place, only if it is in the entry block.
+        first = function.body.ops[0]
+        for array in function.find("llvm.alloca"):
+            (length,) = array.operands
+            with first.before():
+                array.set_operand(0, as_value(tensors.known(length) or 1))
+            array.move_before(first)

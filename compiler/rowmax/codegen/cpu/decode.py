@@ -1,0 +1,214 @@
+"""The decode schedule: the head dim across the lanes, for a few rows.
+
+K and V are read once, in place, for all the query heads of a group, and widened in registers.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rowmax.codegen.cpu import vectors
+from rowmax.codegen.cpu.microkernel import as_rows, outer_product
+from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, round_up
+from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, is_finite
+from rowmax.codegen.emitter import KernelEmitter
+from rowmax.codegen.keyloop import KeyLoop, Store
+from rowmax.ir.control import branch, each, loop, when
+from rowmax.ir.memory import Pointer
+from rowmax.ir.value import (
+    Integer,
+    Value,
+    as_value,
+    ceil_div,
+    fma,
+    integers,
+    maximum,
+    minimum,
+    select,
+    shuffle,
+)
+from rowmax.schedule import Tiling
+from rowmax.trace.variables import ACC, COLUMN, KEY, PEAK, ROW, TOTAL
+
+
+def arrays(tiling: Tiling, depth: int, width: int) -> Arrays:
+    keys, lanes = tiling.keys, tiling.options["lanes"]
+    rows = round_up(tiling.rows, tiling.options["panel"])
+    floats = {
+        "q": rows * round_up(depth, lanes),
+        "acc": rows * round_up(width, lanes),
+        "scores": rows * keys,
+        **dict.fromkeys(("peak", "total", "rescale"), rows * lanes),
+    }
+    integers = {"rows": rows, "k_rows": 2 * keys, "v_rows": keys}
+    return {name: ("float32", n) for name, n in floats.items()} | {
+        name: ("int64", n) for name, n in integers.items()
+    }
+
+
+@dataclass(frozen=True)
+class _RowScores:
+    """One row, with keys across the lanes. Its sum stays spread over the lanes until the end."""
+
+    stored: StoredScores
+
+    def row_max(self) -> Value:
+        return vectors.across(maximum, self.stored.row_max())
+
+    def weigh(self, weight: Callable[[Value], Value]) -> Value:
+        return self.stored.weigh(weight)
+
+
+class Decode(Workgroup):
+    def __init__(self, loop: KeyLoop, emit: KernelEmitter) -> None:
+        self.depth, self.width = loop.q.columns, loop.v.columns
+        super().__init__(loop, emit, arrays(loop.tiling, self.depth, self.width))
+        self.panel, self.streams = loop.tiling.options["panel"], loop.tiling.options["streams"]
+
+    def padded_rows(self) -> Value:
+        return ceil_div(self.rows, self.panel) * self.panel
+
+    def _at(self, name: str, row: Integer, index: Integer = 0) -> Pointer:
+        length = {"q": self.depth, "acc": self.width, "scores": self.loop.tiling.keys}[name]
+        return self.stack[name] + (row * round_up(length, self.lanes) + index)
+
+    def begin(self, q: Rows) -> None:
+        scale = self.emit(self.loop.scale)
+        for row in each(0, self.padded_rows()):
+            for column, count in chunks(self.depth, self.lanes):
+                self._at("q", row, column).store(q.load(q[row], column, count) * scale)
+            for column in each(0, self.width, self.lanes):
+                self._at("acc", row, column).store(vectors.splat(0.0, self.lanes))
+            self.reset(row)
+
+    def step(self, block: Block) -> None:
+        keys = self.loop.tiling.keys
+        # The addresses of the next block's keys too, to prefetch them.
+        self.k.locate(block.emit, KEY, block.start, self.end_key - block.start, block.count + keys)
+        self.v.locate(
+            block.emit, KEY, block.start, block.count, ceil_div(block.count, self.streams) * self.streams
+        )
+        for row in each(0, self.rows, self.panel):
+            self._score(block, row)
+        for row in each(0, self.padded_rows()):
+            self._soften(block, row)
+        is_plain = as_value(True)
+        if self.has_mask:
+            (is_plain,) = branch(block.is_partial, [is_plain], lambda: [self._values_are_finite(block)])
+        with when(is_plain):
+            for row in each(0, self.rows, self.panel):
+                self._accumulate(block, row)
+        if self.has_mask:
+            with when(~is_plain):
+                for row in each(0, self.rows):
+                    self._accumulate_kept(block, row)
+
+    def _at_row(self, emit: KernelEmitter, row: Value) -> KernelEmitter:
+        return emit.child({ROW: self.first_row + minimum(row, self.rows - 1)})
+
+    def _score(self, block: Block, row: Value) -> None:
+        lanes, streams = self.lanes, self.streams
+        for key in each(0, block.count, streams):
+            keys = [self.k[key + i] for i in range(streams)]
+            for i in range(streams):
+                self.v.prefetch(self.v[key + i], PV)
+
+            def multiply(
+                start: Integer, size: int, acc: list[Value], keys: list[Value] = keys
+            ) -> list[Value]:
+                for offset in range(0, size, lanes):
+                    loaded = [self.k.load(at, start + offset, min(lanes, size - offset)) for at in keys]
+                    queries = [self._at("q", row + j, start + offset).load(lanes) for j in range(self.panel)]
+                    acc = [fma(queries[n // streams], loaded[n % streams], old) for n, old in enumerate(acc)]
+                return acc
+
+            acc = fold_chunks(
+                self.depth, 4 * lanes, [vectors.splat(0.0, lanes)] * (self.panel * streams), multiply
+            )
+            sums = [vectors.lane_sums(part) for part in as_rows(acc, lanes)]
+            for n in range(0, len(acc), min(streams, lanes)):
+                picks = range(n % lanes, n % lanes + min(streams, lanes))
+                self._at("scores", row + n // streams, key + n % streams).store(
+                    shuffle(sums[n // lanes], sums[n // lanes], picks)
+                )
+
+    def _soften(self, block: Block, row: Value) -> None:
+        lanes, count = self.lanes, block.count.to("int32")
+        for is_partial in self.modifications(block):
+            modify = self.modifier(self._at_row(block.emit, row), is_partial)
+            for key in each(0, block.count, lanes):
+                keys = minimum(integers(range(lanes)) + key.to("int32"), count - 1)
+                modify(self._at("scores", row, key), keys + block.start.to("int32"))
+        with when((block.count % lanes).ne(0)):
+            last = self._at("scores", row, block.count // lanes * lanes)
+            last.store(select(integers(range(lanes)) < count % lanes, last.load(lanes), -math.inf))
+        self.advance(
+            row, _RowScores(StoredScores(self._at("scores", row), 0, ceil_div(block.count, lanes), lanes, 1))
+        )
+
+    def _accumulate(self, block: Block, row: Value) -> None:
+        lanes, keys = self.lanes, self.loop.tiling.keys
+        for column, size in chunks(self.width, self.streams * lanes):
+            offsets = range(0, size, lanes)
+            tile = [
+                self._at("acc", row + j, column + offset) for j in range(self.panel) for offset in offsets
+            ]
+            rescale = [(self.stack["rescale"] + (row + j) * lanes).load(lanes) for j in range(self.panel)]
+
+            def multiply(
+                key: Value, acc: list[Value], at: tuple[Integer, int] = (column, size)
+            ) -> list[Value]:
+                column, size = at
+                self.k.prefetch(self.k[key + keys], PK, column, size)
+                values = [
+                    self.v.load(self.v[key], column + i, min(lanes, size - i)) for i in range(0, size, lanes)
+                ]
+                return outer_product(
+                    acc, [self._at("scores", row + j, key) for j in range(self.panel)], values
+                )
+
+            acc = [at.load(lanes) * rescale[n // len(offsets)] for n, at in enumerate(tile)]
+            for at, value in zip(tile, loop(0, block.count, 1, acc, multiply), strict=True):
+                at.store(value)
+
+    def _values_are_finite(self, block: Block) -> Value:
+        def check_row(key: Value, state: list[Value]) -> list[Value]:
+            def check(start: Integer, size: int, state: list[Value]) -> list[Value]:
+                return [self.v.load(self.v[key], start, size) * 0.0 + state[0]]
+
+            return [fold_chunks(self.width, self.lanes, [zeros], check)[0] + state[0]]
+
+        zeros = vectors.splat(0.0, self.lanes)
+        return is_finite(loop(0, block.count, 1, [zeros], check_row)[0])
+
+    def _accumulate_kept(self, block: Block, row: Value) -> None:
+        """The slow way, for a V that is not finite: 0 times NaN would reach rows that exclude the key."""
+        lanes, at_row = self.lanes, self._at_row(block.emit, row)
+        rescale = (self.stack["rescale"] + row * lanes).load(lanes)
+        for column, size in chunks(self.width, lanes):
+            acc = self._at("acc", row, column)
+            acc.store(acc.load(lanes) * rescale)
+            for key in each(0, block.count):
+                with when(at_row.child({KEY: block.start + key})(self.loop.keep)):
+                    weight = self._at("scores", row, key).load()
+                    acc.store(fma(weight, self.v.load(self.v[key], column, size), acc.load(lanes)))
+
+    def write(self, store: Store, out: Rows) -> None:
+        lanes = self.lanes
+        for row in each(0, self.rows):
+            state = self.state(row)
+            total = vectors.across(operator.add, state.total)
+            emit = self._at_row(self.emit, row).child({PEAK: state.peak, TOTAL: total})
+            emit.hoist([store.value], [ACC, COLUMN])
+            for column, count in chunks(out.matrix.columns, lanes):
+                columns = minimum(integers(range(lanes)), count - 1) + as_value(column).to("int32")
+                value = emit.child({ACC: self._at("acc", row, column).load(lanes), COLUMN: columns})(
+                    store.value
+                )
+                out.store(out[row], column, count, value.splat(lanes))
+
+
+PV, PK = 2, 2

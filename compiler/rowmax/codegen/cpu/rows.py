@@ -1,0 +1,91 @@
+"""Reading and writing the rows of Q, K, V and the outputs, whatever their type and strides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from rowmax.codegen.cpu.vectors import resize
+from rowmax.codegen.emitter import KernelEmitter
+from rowmax.codegen.keyloop import Matrix
+from rowmax.ir.control import each, loop
+from rowmax.ir.memory import Pointer, narrow, widen
+from rowmax.ir.types import itemsize
+from rowmax.ir.value import Integer, Value, from_lanes, minimum
+from rowmax.trace.expr import Expr
+
+CACHE_LINE = 64
+
+
+class Rows:
+    """Some rows of a matrix, by way of a list of their addresses. Pages and head groups cost nothing more."""
+
+    def __init__(self, matrix: Matrix, emit: KernelEmitter, addresses: Pointer, lanes: int) -> None:
+        self.matrix, self.addresses, self._lanes = matrix, addresses, lanes
+        self._stride = None if matrix.column_stride is None else emit(matrix.column_stride)
+
+    @property
+    def is_dense_f32(self) -> bool:
+        return self._stride is None and self.matrix.dtype == "float32"
+
+    def locate(self, emit: KernelEmitter, index: Expr, first: Value, count: Value, padded: Integer) -> None:
+        """List the rows from `first` on. Those that pad `count` repeat the last one."""
+        for i in each(0, padded):
+            (self.addresses + i).store(
+                emit.child({index: first + minimum(i, count - 1)})(self.matrix.address)
+            )
+
+    def __getitem__(self, row: Integer) -> Value:
+        """The address of a row."""
+        return (self.addresses + row).load()
+
+    def load(self, row: Value, column: Integer, count: int) -> Value:
+        """`count` elements as a whole f32 vector, padded with zeros."""
+        if self._stride is None:
+            bits = self._at(row, column).load_bits(count)
+        else:
+            bits = from_lanes([self._at(row, column + i).load_bits() for i in range(count)])
+        return widen(resize(bits, self._lanes), self.matrix.dtype).to("float32")
+
+    def store(self, row: Value, column: Integer, count: int, value: Value) -> None:
+        bits = narrow(value, self.matrix.dtype)
+        if self._stride is None and count > 1:
+            self._at(row, column).store_bits(resize(bits, count))
+        else:
+            for i in range(count):
+                self._at(row, column + i).store_bits(bits[i])
+
+    def prefetch(self, row: Value, level: int, column: Integer = 0, count: int | None = None) -> None:
+        """Ask for a row, or for `count` of its elements."""
+        if self._stride is None and level:
+            start = self._at(row, column)
+            for offset in range(0, count or self.matrix.columns, CACHE_LINE // itemsize(self.matrix.dtype)):
+                (start + offset).prefetch(level)
+
+    def _at(self, row: Value, column: Integer) -> Pointer:
+        if self._stride is None:
+            return Pointer.at(row, self.matrix.dtype) + column
+        return Pointer.at(row + self._stride * column, self.matrix.dtype)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def chunks(size: int, step: int) -> Iterator[tuple[Integer, int]]:
+    """`for start, count in chunks(...)`: a loop over the whole steps, and then the rest."""
+    whole = size - size % step
+    if whole == step:
+        yield 0, step
+    else:
+        yield from ((start, step) for start in each(0, whole, step))
+    if whole < size:
+        yield whole, size - whole
+
+
+def fold_chunks(
+    size: int, step: int, state: Sequence[Value], body: Callable[[Integer, int, list[Value]], Sequence[Value]]
+) -> list[Value]:
+    """`chunks`, with a state."""
+    whole = size - size % step
+    state = loop(0, whole, step, state, lambda start, carried: body(start, step, carried))
+    return list(body(whole, size - whole, state)) if whole < size else state

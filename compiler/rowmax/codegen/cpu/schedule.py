@@ -1,0 +1,86 @@
+"""Tile sizes for a CPU, from its vector registers and the size of a worker's stack."""
+
+from __future__ import annotations
+
+import os
+
+from rowmax.codegen.cpu import decode, prefill
+from rowmax.codegen.cpu.prefill import KEY_STEP
+from rowmax.codegen.cpu.rows import CACHE_LINE, round_up
+from rowmax.codegen.cpu.workgroup import Arrays
+from rowmax.ir.types import itemsize
+from rowmax.schedule import Schedule, Shape, Tiling
+
+STACK_BYTES = 112 * 1024
+"""What a kernel's arrays may take of the 128 KiB stack of an IREE worker."""
+
+
+def default_schedule(shape: Shape, lanes: int, registers: int, cores: int | None) -> Schedule:
+    """`cores` is None for a machine that we know nothing more of."""
+    workgroups = 4 * (cores or 16)
+    return Schedule(_prefill(shape, lanes, registers), _decode(shape, lanes, registers), workgroups, 256)
+
+
+def host_cores() -> int:
+    return os.cpu_count() or 1
+
+
+def _prefill(shape: Shape, lanes: int, registers: int) -> Tiling:
+    """The candidate with the least overhead per multiply-add."""
+    tiles = [(3, 4), (2, 4), (1, 8)] if registers <= 16 else [(4, 4), (3, 8), (2, 8), (1, 8)]
+    candidates = [
+        Tiling(rows, keys, panel * lanes, options={"lanes": lanes, "panel": panel, "broadcasts": broadcasts})
+        for panel, broadcasts in tiles
+        for rows in range(panel * lanes, 193, panel * lanes)
+        for keys in range(KEY_STEP, 97, KEY_STEP)
+    ]
+
+    def overhead(tiling: Tiling) -> float:
+        # K and V are fetched once per tile of rows, the accumulator once per block of keys, and a
+        # register tile loads its sides for each of its area's multiply-adds.
+        panel, broadcasts = tiling.options["panel"], tiling.options["broadcasts"]
+        loads = (panel + broadcasts) / (panel * broadcasts)
+        return 5 / tiling.rows + 2.5 / tiling.keys + max(loads - 0.6, 0) / 2
+
+    return min(
+        (t for t in candidates if _bytes(prefill.arrays(t, shape.depth, shape.width)) <= STACK_BYTES),
+        key=overhead,
+    )
+
+
+def _decode(shape: Shape, lanes: int, registers: int) -> Tiling:
+    rows = min(lanes - 1, 7)
+    group = shape.group or 2
+    panel = group if group <= 4 else 3 if group % 3 == 0 else 4
+    streams = {1: 8, 2: 4, 3: 4, 4: 2}[panel] if registers <= 16 else {1: 8, 2: 8, 3: 4, 4: 4}[panel]
+    return Tiling(rows, 64, rows, options={"lanes": lanes, "panel": panel, "streams": streams})
+
+
+def check_schedule(shape: Shape, schedule: Schedule) -> None:
+    first, second = schedule.prefill, schedule.decode
+    sizes = [n for t in (first, second) for n in (t.rows, t.keys, t.row_step, *t.options.values())]
+    rules = {
+        "all sizes are positive": min(*sizes, schedule.workgroups, schedule.split_keys) > 0,
+        "a workgroup has one thread": first.threads == second.threads == 1,
+    }
+    if all(rules.values()):
+        rules |= {
+            "lanes are 4, 8 or 16": {t.options["lanes"] for t in (first, second)} <= {4, 8, 16},
+            "prefill rows are whole steps of whole vectors": first.rows % first.row_step == 0
+            and first.row_step % first.options["lanes"] == 0,
+            f"prefill keys are a multiple of {KEY_STEP}": first.keys % KEY_STEP == 0,
+            f"broadcasts divide {KEY_STEP}": KEY_STEP % first.options["broadcasts"] == 0,
+            "decode keys are a multiple of 16": second.keys % 16 == 0,
+            "streams divide 16": 16 % second.options["streams"] == 0,
+            f"the tiles fit {STACK_BYTES} bytes of stack": all(
+                _bytes(kernel.arrays(tiling, shape.depth, shape.width)) <= STACK_BYTES
+                for kernel, tiling in ((prefill, first), (decode, second))
+            ),
+        }
+    for rule, holds in rules.items():
+        if not holds:
+            raise ValueError(f"a CPU schedule needs that {rule}")
+
+
+def _bytes(arrays: Arrays) -> int:
+    return sum(round_up(itemsize(dtype) * length, CACHE_LINE) for dtype, length in arrays.values())

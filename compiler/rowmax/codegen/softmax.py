@@ -1,0 +1,47 @@
+"""The online softmax, for every target."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from rowmax.ir.value import Value, maximum, select
+
+LOG2_E = math.log2(math.e)
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """The running maximum and sum of some rows, in f32, laid out as the back end likes."""
+
+    peak: Value
+    total: Value
+
+
+class Scores(Protocol):
+    """The scores of those rows for one block of keys, in registers or in memory."""
+
+    def row_max(self) -> Value:
+        """May ignore NaN."""
+
+    def weigh(self, weight: Callable[[Value], Value]) -> Value:
+        """Replace each score by its weight, and give the sum of each row."""
+
+
+def attend(state: Softmax, scores: Scores, exp2: Callable[[Value], Value]) -> tuple[Softmax, Value]:
+    """Fold one block of keys into the running softmax.
+
+    Leaves the weights P in `scores`. The caller finishes with `acc = rescale * acc + P V`.
+    """
+    peak = maximum(scores.row_max(), state.peak)
+    # Subtract before changing the base: the lowest float, a common mask, times log2(e) would overflow.
+    rescale = exp2((state.peak - peak) * LOG2_E)
+    total = scores.weigh(lambda score: exp2((score - peak) * LOG2_E))
+    return Softmax(peak, state.total * rescale + total), rescale
+
+
+def masked(score: Value, keep: Value, bias: Value | None) -> Value:
+    """A select, so that an excluded key's NaN is dropped."""
+    return select(keep, score if bias is None else score + bias, -math.inf)

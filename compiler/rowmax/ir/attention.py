@@ -1,0 +1,84 @@
+"""IREE's attention ops, and the `rowmax.*` ops that say what those cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from rowmax.ir import tensors
+from rowmax.ir.attributes import Map
+from rowmax.ir.core import Op, create
+from rowmax.ir.launch import YIELD
+from rowmax.ir.types import F32, I64, Type
+from rowmax.ir.value import Integer, Value, emit
+
+ATTENTION = "iree_linalg_ext.attention"
+ONLINE_ATTENTION = "iree_linalg_ext.online_attention"
+FINISH = "rowmax.finish"
+PAGED = "rowmax.paged"
+RAGGED = "rowmax.ragged"
+PACKED = "rowmax.packed"
+
+LOWEST = -3.4028234663852886e38
+"""Where the running maximum starts. Not -inf, since -inf minus itself is NaN."""
+
+Indexed = tuple[Value, Sequence[int]]
+"""An operand, and the loop that runs along each of its axes."""
+
+
+def attention(
+    inputs: Sequence[Indexed],
+    outputs: Sequence[Indexed],
+    score: Callable[[Value, list[Value]], Value],
+    attributes: Mapping[str, object] | None = None,
+) -> Op:
+    """Attention of Q, K, V, scale and perhaps a mask. With three outputs it is the online form.
+
+    `score` gets the scaled score and the index along each loop.
+    """
+    operands = [*inputs, *outputs]
+    rank = 1 + max(loop for _, loops in operands for loop in loops)
+    settings = {"indexing_maps": [Map(rank, tuple(loops)) for _, loops in operands], **(attributes or {})}
+    name = ATTENTION if len(outputs) == 1 else ONLINE_ATTENTION
+    op = create(name, [v for v, _ in operands], [v.type for v, _ in outputs], settings, regions=1)
+    with op.add_block([F32]).build() as (scaled,):
+        indices = [tensors.loop_index(loop, "iree_linalg_ext").to("int64") for loop in range(rank)]
+        create("iree_linalg_ext.yield", [score(scaled, indices)])
+    return op
+
+
+def finish(
+    attended: Value,
+    results: Sequence[tuple[str, Sequence[int]]],
+    body: Callable[[Value, Value, Value, list[Value]], Sequence[Value]],
+) -> list[Value]:
+    """Results computed from an attention's final state, in place of its division by the sum.
+
+    Each result has an element type, and some of the axes of `attended`, in any order. `body` gets the
+    accumulator, the maximum, the sum and the indices into `attended`, and gives an f32 for each result.
+    """
+    shape = attended.type.shape
+    types = [Type(dtype, tuple(shape[axis] for axis in axes), "tensor") for dtype, axes in results]
+    op = create(FINISH, [attended], types, {"axes": [list(axes) for _, axes in results]}, regions=1)
+    with op.add_block([F32] * 3 + [I64] * len(shape)).build() as (acc, peak, total, *indices):
+        create(YIELD, body(acc, peak, total, indices))
+    return op.results
+
+
+def paged(pages: Value, table: Value, shape: Sequence[Integer]) -> Value:
+    """Pages [P, H, page, D] seen as [B, H, keys, D] through a table [B, pages per sequence]."""
+    type, dynamic = tensors.shaped(pages.dtype, shape)
+    return emit(PAGED, [pages, table, *dynamic], type)
+
+
+def ragged(tokens: Value, offsets: Value, sequences: Integer) -> Value:
+    """[tokens, ...] seen as [sequences, positions, ...]. Each sequence has its own number of positions."""
+    first, *rest = tensors.sizes(tokens)
+    type, dynamic = tensors.shaped(tokens.dtype, [sequences, tensors.index(first), *rest])
+    return emit(RAGGED, [tokens, offsets, *dynamic], type)
+
+
+def packed(source: Value, offsets: Value, axis: int) -> Value:
+    """The reverse of `ragged`, for sequences along `axis` and positions along the next."""
+    shape = source.type.shape
+    type = Type(source.dtype, (*shape[:axis], None, *shape[axis + 2 :]), "tensor")
+    return emit(PACKED, [source, offsets], type, {"axis": axis})

@@ -1,0 +1,86 @@
+"""IREE's executables and dispatches, for kernels that it must compile as they are written."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rowmax.ir import tensors
+from rowmax.ir.attributes import Syntax, segments
+from rowmax.ir.core import Op, create, identity
+from rowmax.ir.types import INDEX, Type
+from rowmax.ir.value import Value, emit, minimum
+
+_BINDING = Type("!stream.binding")
+# IREE may place a tensor at an offset in a larger buffer, and then only a dynamic offset tells where.
+_BYTES = Type("memref<1xi8, strided<[1], offset: ?>>")
+
+
+def build(
+    name: str, holder: Op, workgroup: Value, addresses: Sequence[Value], scalars: Sequence[Value]
+) -> Op:
+    """Make an executable of the ops in `holder`, and give its function.
+
+    It takes a tensor for each of `addresses` and then the `scalars`, which stand for these in the ops.
+    """
+    executable = create(
+        "stream.executable", attributes={"sym_name": name, "sym_visibility": "private"}, regions=1
+    )
+    with executable.add_block().build():
+        settings = {"sym_name": name, "sym_visibility": "public", "function_ref": Syntax(f"@{name}")}
+        with (
+            create("stream.executable.export", attributes=settings, regions=1).add_block([INDEX]).build() as (
+                count,
+            )
+        ):
+            # IREE skips a dispatch only if all three counts are 0, and GPU drivers refuse any other empty grid.
+            create("stream.return", [count, minimum(count, 1), minimum(count, 1)])
+        inner = create("builtin.module", regions=1)
+        create("stream.executable.end")
+    types = [_BINDING] * len(addresses) + [scalar.type for scalar in scalars]
+    with inner.add_block().build(), tensors.function(name, types) as (arguments, _):
+        number = emit("stream.dispatch.workgroup.id", [], INDEX, {"dimension": Syntax("0 : index")})
+        values = [
+            number.to("int64"),
+            *map(_address, arguments[: len(addresses)]),
+            *arguments[len(addresses) :],
+        ]
+    (function,) = inner.body.ops
+    end = function.body.ops[-1]
+    for op in holder.body.ops[:-1]:
+        op.move_before(end)
+    replacements = dict(zip(map(identity, (workgroup, *addresses, *scalars)), values, strict=True))
+    for user, position, value in function.captures():
+        user.set_operand(position, replacements[identity(value)])
+    return function
+
+
+def _address(binding: Value) -> Value:
+    memory = emit("stream.binding.subspan", [binding, tensors.index(0)], _BYTES)
+    base, offset, *_ = create(
+        "memref.extract_strided_metadata", [memory], [Type("memref<i8>"), INDEX, INDEX, INDEX]
+    ).results
+    return emit("memref.extract_aligned_pointer_as_index", [base], INDEX).to("int64") + offset.to("int64")
+
+
+def dispatch(
+    name: str,
+    workgroups: Value,
+    operands: Sequence[Value],
+    dynamic_sizes: Sequence[Sequence[Value]],
+    scalars: Sequence[Value],
+    written: int,
+) -> list[Value]:
+    """Run an executable that updates its last `written` tensors in place, and give their new values."""
+    tied = range(len(operands) - written, len(operands))
+    sizes = [size for group in dynamic_sizes for size in group]
+    result_sizes = [size for position in tied for size in dynamic_sizes[position]]
+    attributes = {
+        "entry_points": [Syntax(f"@{name}::@{name}")],
+        "tied_operands": [Syntax(f"{position} : index") for position in tied],
+        "rowmax.tied": True,
+        **segments(1, len(operands) + len(scalars), len(sizes), len(result_sizes)),
+    }
+    arguments = [workgroups.to("index"), *operands, *scalars, *sizes, *result_sizes]
+    return create(
+        "flow.dispatch", arguments, [operands[position].type for position in tied], attributes
+    ).results

@@ -1,0 +1,90 @@
+"""A module and its context: parsing, printing, verifying, and running IREE's own passes."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from iree.compiler import ir, passmanager
+
+from rowmax.errors import LoweringError
+from rowmax.ir.core import Op
+
+FUNCTIONS = ("func.func", "util.func")
+
+
+class Module(Op):
+    """The top-level op. Open one with `new_module` or `parse_module`."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._owner = module
+
+    @property
+    def functions(self) -> list[Op]:
+        """The host functions that have a body."""
+        return [op for op in self.body.ops if op.name in FUNCTIONS and op.blocks]
+
+    def text(self, *, generic: bool = False, locations: bool = False) -> str:
+        return str(self.raw.get_asm(print_generic_op_form=generic, enable_debug_info=locations))
+
+    def verify(self) -> None:
+        with diagnostics():
+            self.raw.verify()
+
+    def unique_name(self, wanted: str) -> str:
+        """`wanted`, numbered if a symbol has that name already."""
+        taken = {op.get("sym_name") for op in self.body.ops}
+        names = (wanted, *(f"{wanted}_{number}" for number in range(1, len(taken) + 1)))
+        return next(name for name in names if name not in taken)
+
+
+def run_native(op: Op, pipeline: str) -> None:
+    """Run IREE's or MLIR's passes, given as a textual pipeline, on `op`."""
+    with diagnostics():
+        try:
+            manager = passmanager.PassManager.parse(f"{op.name}({pipeline})")
+        except ValueError as error:
+            raise LoweringError(str(error).strip()) from None
+        manager.run(op.raw)
+
+
+@contextlib.contextmanager
+def diagnostics() -> Iterator[None]:
+    """Turn MLIR's diagnostics into our error."""
+    try:
+        yield
+    except ir.MLIRError as error:
+        raise LoweringError(str(error)) from None
+
+
+@contextlib.contextmanager
+def context() -> Iterator[None]:
+    with ir.Context() as current, ir.Location.unknown():
+        current.allow_unregistered_dialects = True  # The rowmax.* ops.
+        current.enable_multithreading(False)
+        yield
+
+
+@contextlib.contextmanager
+def new_module() -> Iterator[Module]:
+    """An empty module, which receives the ops made in this context."""
+    with context():
+        module = Module(ir.Module.create())
+        with module.body.build():
+            yield module
+
+
+@contextlib.contextmanager
+def parse_module(text: str, name: str = "<input>") -> Iterator[Module]:
+    """The module in `text`. Diagnostics give `name` as its file."""
+    with context():
+        try:
+            with diagnostics():
+                module = ir.Module.parse(text)
+            yield Module(module)
+        except LoweringError as error:
+            # The bindings call all text that they parse "-".
+            raise LoweringError(re.sub(r'^-:|"-":', lambda _: f"{name}:", str(error))) from None

@@ -1,0 +1,104 @@
+"""A compiled kernel: call it, save it, or look inside."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+import rowmax_runtime
+from rowmax import files, toolchain
+from rowmax.ir.launch import LAUNCH
+from rowmax.ir.module import Module, new_module, parse_module, run_native
+from rowmax.passes.entries import publish_signature
+from rowmax.passes.pipeline import STAGES, Pipeline
+from rowmax.report import Report, report_for
+from rowmax.spec import one_of
+from rowmax.target import Target
+
+Source = Callable[[], contextlib.AbstractContextManager[Module]]
+"""Opens a fresh copy of a module that no pass has touched."""
+
+
+def from_builder(build: Callable[[], None]) -> Source:
+    @contextlib.contextmanager
+    def source() -> Iterator[Module]:
+        with new_module() as module:
+            build()
+            yield module
+
+    return source
+
+
+def from_text(text: str, name: str) -> Source:
+    return functools.partial(parse_module, text, name)
+
+
+class Kernel:
+    """What `rowmax.compile` gives."""
+
+    def __init__(
+        self, source: Source, target: Target, defaults: Mapping[str, np.ndarray] | None = None
+    ) -> None:
+        self._source, self._target, self._defaults = source, target, dict(defaults or {})
+        with source() as module:
+            Pipeline(target).run(module)
+            self._signature = publish_signature(module)
+            self._lowered = module.text()
+        self._saved = toolchain.build(self._lowered, target, self._signature, {})
+
+    @property
+    def target(self) -> str:
+        return self._target.name
+
+    @functools.cached_property
+    def _loaded(self) -> rowmax_runtime.Kernel:
+        return rowmax_runtime.load(self._saved)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        """Run it on the arrays of its signature, by position or by name. `out=` receives the first result."""
+        if self._defaults:
+            given = {argument["name"] for argument in self._signature["arguments"][: len(arguments)]}
+            named = {name: array for name, array in self._defaults.items() if name not in given} | named
+        return self._loaded(*arguments, **named)
+
+    def to_bytes(self) -> bytes:
+        """The contents of the file that `save` writes."""
+        if not self._defaults:
+            return self._saved
+        return toolchain.build(self._lowered, self._target, self._signature, self._defaults)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a .vmfb for `rowmax_runtime.load`. It holds the current contents of the mods' tables."""
+        files.write_atomically(path, self.to_bytes())
+
+    def mlir(self, stage: str = "attention") -> str:
+        """The IR at a stage: "attention", "online", "tiled" or "decomposed"."""
+        one_of(stage, "stage", STAGES)
+        if stage == STAGES[-1]:
+            return self._lowered
+        with self._source() as module:
+            Pipeline(self._target, until=stage).run(module)
+            run_native(module, "cse")
+            return module.text()
+
+    def assembly(self) -> str:
+        """The machine code as text; for CUDA, the PTX."""
+        dumped = toolchain.dump_module(self._lowered, self._target)
+        return "\n".join(
+            text for name, text in sorted(dumped.items()) if name.endswith((".s", ".ptx", ".rocmasm"))
+        )
+
+    def report(self) -> Report:
+        """What each of the kernel's launches uses of the machine."""
+        with self._source() as module:
+            Pipeline(self._target, until="tiled").run(module)
+            tilings = {op.get("name"): op.get("tiling") for op in module.find(LAUNCH) if op.get("tiling")}
+        return report_for(self._target, tilings, toolchain.dump_module(self._lowered, self._target))
+
+    def __repr__(self) -> str:
+        return f"<rowmax.Kernel ({', '.join(a['name'] for a in self._signature['arguments'])}) for {self.target}>"

@@ -1,0 +1,144 @@
+"""A module's ways in, and the signature that tells the runtime of them.
+
+Beside a function that only launches CPU kernels stands its direct entry. That takes a table of addresses
+and strides in place of tensors, so any view of any array is used where it lies, and nothing is imported.
+Its stand-in tensors are never touched; they only tell IREE which dispatch waits for which.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from rowmax.builders.signature import SIGNATURE
+from rowmax.ir import tensors
+from rowmax.ir.attributes import UNIT, segments
+from rowmax.ir.core import Op, identity, position, producer
+from rowmax.ir.emit import Emitter
+from rowmax.ir.launch import LAUNCH
+from rowmax.ir.module import Module
+from rowmax.ir.read import Reader
+from rowmax.ir.types import ELEMENTS, I64, Type, tensor
+from rowmax.ir.value import Value, emit
+
+Dispatch = Callable[[Op, Callable[[Value], Value], Value], list[Value]]
+
+_DIRECT = "__direct_"  # iree-run-module overlooks such names when it seeks a module's only function.
+_BUFFER = Type("!hal.buffer")
+_STAND_IN = tensor("int8", (64,))
+
+
+def table_slots(function: Op) -> dict[Hashable, int] | None:
+    """Where in the table each of the caller's tensors is, or None if there can be no direct entry."""
+    if function.get(SIGNATURE) is None:
+        return None
+    for op in function.body.ops[:-1]:
+        is_scalar = op.name.startswith("arith.") and not op.results[0].type.container
+        if not is_scalar and op.name not in (LAUNCH, "tensor.empty", "tensor.dim", "cf.assert"):
+            return None
+    arguments, returned = function.body.arguments, function.body.yielded
+    results = returned[: len(json.loads(function.get(SIGNATURE))["results"])]
+    slots: dict[Hashable, int] = {}
+    starts, used = [], 0
+    for value in (*arguments, *results):
+        starts.append(used)
+        used += max(len(value.type.shape), 1)
+    slots.update(zip(map(identity, arguments), starts, strict=False))
+    for number, value in enumerate(returned):
+        *versions, first = _versions(value)
+        if number >= len(results):
+            slots.update(dict.fromkeys(map(identity, versions), slots[identity(first)]))
+        elif not versions or identity(first) in slots:
+            return None
+        else:
+            slots.update(dict.fromkeys(map(identity, (*versions, first)), starts[len(arguments) + number]))
+    return slots
+
+
+def _versions(value: Value) -> list[Value]:
+    """A tensor, and what it was before each launch that updated it."""
+    op = producer(value)
+    return [value, *_versions(op.operands[1 + position(value)])] if op and op.name == LAUNCH else [value]
+
+
+def add_direct_entry(function: Op, slots: Mapping[Hashable, int], dispatch: Dispatch) -> None:
+    reader, arguments, returned = Reader(), function.body.arguments, function.body.yielded
+    sizes = [reader.size(a, axis) for a in arguments for axis, n in enumerate(a.type.shape) if n is None]
+    order = sorted(set(slots.values()))
+    updated = {slots[identity(value)] for value in returned}
+    types = [_BUFFER] * len(order) + [I64] * (1 + len(sizes))
+    settings: dict[str, object] = {"sym_visibility": "public", "iree.abi.stub": UNIT}
+    with (
+        function.before(),
+        tensors.function(_DIRECT + function.get("sym_name"), types, settings, "util") as (given, results),
+    ):
+        table, host = given[len(order)], Emitter(dict(zip(sizes, given[len(order) + 1 :], strict=True)))
+        stand_ins = {
+            slot: _import(buffer, slot in updated) for slot, buffer in zip(order, given, strict=False)
+        }
+        copies: dict[Hashable, Value] = {}
+
+        def translate(value: Value) -> Value:
+            key = identity(value)
+            return copies[key] if key in copies else stand_ins[slots[key]]
+
+        for op in function.body.ops[:-1]:
+            if op.name == LAUNCH:
+                new = dispatch(op, translate, table)
+            elif op.name == "tensor.dim":
+                new = [host(reader(op.result)).to("index")]
+            elif op.name == "tensor.empty" and identity(op.result) in slots:
+                continue
+            else:
+                new = op.copy(list(map(translate, op.operands))).results
+            copies.update(zip(map(identity, op.results), new, strict=True))
+        for value in returned:
+            attributes = {"source_encoding": _STAND_IN, **segments(1, 0)}
+            results.append(emit("hal.tensor.export", [translate(value)], _BUFFER, attributes))
+
+
+def _import(buffer: Value, is_updated: bool) -> Value:
+    attributes = {
+        "target_encoding": _STAND_IN,
+        **segments(1, 0, 0, 0),
+        **({"consume": UNIT} if is_updated else {}),
+    }
+    return emit("hal.tensor.import", [buffer], _STAND_IN, attributes)
+
+
+def publish_signature(module: Module) -> dict[str, Any]:
+    """Describe the function that the runtime calls, in its reflection data too."""
+    names = {function.get("sym_name"): function for function in module.functions}
+    public = [
+        name
+        for name, function in names.items()
+        if function.get("sym_visibility", "public") == "public" and not name.startswith("__")
+    ]
+    if not public:
+        raise module.error("has no public function to call")
+    name = "main" if "main" in public else public[0]
+    function = names[name]
+    described = json.loads(function.get(SIGNATURE)) if function.get(SIGNATURE) else _describe(function)
+    signature = {"function": name, "direct": _DIRECT + name if _DIRECT + name in names else None, **described}
+    function.set("iree.reflection", {**function.get("iree.reflection", {}), "rowmax": json.dumps(signature)})
+    return signature
+
+
+def _describe(function: Op) -> dict[str, Any]:
+    """The signature of a user's own function. The function itself checks that its dynamic sizes agree."""
+
+    def operand(name: str, value: Value) -> dict[str, Any]:
+        if value.dtype not in ELEMENTS or value.type.container == "vector":
+            raise function.error(
+                f"has {name} of type {value.type}; a kernel takes and gives tensors and scalars"
+            )
+        scalar = {} if value.type.is_tensor else {"scalar": True}
+        return {"name": name, "dtype": value.dtype, "shape": list(value.type.shape), **scalar}
+
+    returned = function.blocks[-1].yielded
+    return {
+        "arguments": [operand(f"arg{i}", value) for i, value in enumerate(function.body.arguments)],
+        "results": [operand(f"result{i}", value) for i, value in enumerate(returned)],
+        "checks": [],
+    }

@@ -1,0 +1,93 @@
+"""Which rows each workgroup takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rowmax.ir.control import bisect
+from rowmax.ir.emit import Emitter
+from rowmax.ir.value import Value
+from rowmax.passes.problem import Problem
+from rowmax.passes.views import flatten, product, unflatten
+from rowmax.schedule import Tiling
+from rowmax.trace import expr as ex
+from rowmax.trace.expr import Expr
+
+
+def ceil_div(a: Expr, b: Expr | int) -> Expr:
+    return (a + (b - 1)) // b
+
+
+@dataclass(frozen=True)
+class Place:
+    """One tile of rows. It may be empty."""
+
+    emit: Emitter
+    """Knows the batch indices."""
+    first_row: Expr
+    rows: Expr
+
+
+class Grid:
+    """The tiles of a problem. With `single`, only the first of each sequence."""
+
+    def __init__(self, problem: Problem, tiling: Tiling, host: Emitter, *, single: bool = False) -> None:
+        self._problem, self._single = problem, single
+        self._span = ex.const(tiling.rows)
+        ragged = problem.ragged_rows
+        self._outer = dict(problem.batch)
+        if single:
+            self._tiles = ex.const(1)
+        elif ragged:
+            # Offsets are not known to the host. Each sequence wastes less than one tile, which bounds the count.
+            self._tiles = all_rows(problem) // tiling.rows + self._outer.pop(ragged.sequence)
+        else:
+            fewest = ex.maximum(ceil_div(problem.rows, tiling.rows), 1)
+            steps = ceil_div(ceil_div(problem.rows, fewest), tiling.row_step)
+            self._span = ex.maximum(steps, 1) * tiling.row_step
+            self._tiles = ceil_div(problem.rows, self._span)
+        self.count = product(list(self._outer.values())) * self._tiles
+        self._span, self._tiles = on_host(host, self._span), on_host(host, self._tiles)
+
+    def place(self, number: Expr) -> Place:
+        """Inside a kernel, the tile with this number."""
+        *outer, tile = unflatten(number, [*self._outer.values(), self._tiles])
+        emit = Emitter()
+        indices = {index: emit(value) for index, value in zip(self._outer, outer, strict=True)}
+        # Last rows first: under a causal mask they cost the most, and short tasks should come at the end.
+        tile = self._tiles - 1 - tile
+        ragged = self._problem.ragged_rows
+        if ragged and not self._single:
+
+            def first_tile(sequence: Expr) -> Expr:
+                return ragged.start(sequence) * self._problem.rows_per_position // self._span + sequence
+
+            def ends_later(sequence: Value) -> Value:
+                return emit.child()(first_tile(ex.var(sequence) + 1) > tile)
+
+            last = emit(self._problem.batch[ragged.sequence] - 1)
+            indices[ragged.sequence] = bisect(0, last, ends_later)
+            tile = ex.maximum(tile - first_tile(ragged.sequence), 0)
+        first = ex.minimum(tile * self._span, ex.MAX_EXTENT)
+        return Place(emit.child(indices), first, ex.minimum(self._span, self._problem.rows - first))
+
+
+def on_host(host: Emitter, expr: Expr) -> Expr:
+    """`expr`, worked out once by the host for all workgroups."""
+    return expr if expr.op == "const" else ex.var(host(expr), expr.kind)
+
+
+def all_rows(problem: Problem) -> Expr:
+    """The rows of one sequence, or of all sequences together if they are ragged."""
+    ragged = problem.ragged_rows
+    return ragged.total * problem.rows_per_position if ragged else problem.rows
+
+
+def row_numbering(problem: Problem, row: Expr) -> tuple[Expr, Expr]:
+    """A number for `row` that no other row of the whole problem has, and how many there are."""
+    outer, ragged = dict(problem.batch), problem.ragged_rows
+    if ragged:
+        del outer[ragged.sequence]
+        row = ragged.start(ragged.sequence) * problem.rows_per_position + row
+    sizes = [*outer.values(), all_rows(problem)]
+    return flatten([*outer, row], sizes), product(sizes)

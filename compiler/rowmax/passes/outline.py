@@ -1,0 +1,152 @@
+"""Each `rowmax.launch` becomes an executable that IREE compiles as written, and a `flow.dispatch` of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from rowmax.codegen.backend import Backend
+from rowmax.ir import executable, tensors
+from rowmax.ir.control import branch
+from rowmax.ir.core import Op, erase_unused, identity, producer
+from rowmax.ir.emit import Emitter
+from rowmax.ir.launch import BUFFER, LAUNCH
+from rowmax.ir.memory import Pointer
+from rowmax.ir.module import Module
+from rowmax.ir.read import Reader
+from rowmax.ir.types import I32, I64, itemsize
+from rowmax.ir.value import Value, as_value
+from rowmax.passes import entries
+from rowmax.target import Target
+from rowmax.trace.expr import MAX_EXTENT, Expr
+
+MAX_CONSTANTS = 64
+"""The 32-bit words of scalars that IREE passes to a kernel."""
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    name: str
+    tensors: list[Value]
+    """Those that it reads, then those that it writes."""
+    scalars: list[Value]
+
+
+def outline(module: Module, target: Target, backend: Backend) -> None:
+    for function in module.functions:
+        if function.find(LAUNCH):
+            _outline_function(module, function, target, backend)
+
+
+def _outline_function(module: Module, function: Op, target: Target, backend: Backend) -> None:
+    launches = function.find(LAUNCH)
+    slots = entries.table_slots(function) if target.kind == "cpu" else None
+    kernels = {launch: _outline(module, function, launch, slots, backend) for launch in launches}
+
+    def dispatch(launch: Op, values: Callable[[Value], Value], table: Value) -> list[Value]:
+        kernel = kernels[launch]
+        operands, scalars = list(map(values, kernel.tensors)), [table, *map(values, kernel.scalars)]
+        shapes = [_dynamic_sizes(operand) for operand in operands]
+        count = values(launch.operands[0])
+        return executable.dispatch(kernel.name, count, operands, shapes, scalars, len(launch.results))
+
+    if slots is not None:
+        entries.add_direct_entry(function, slots, dispatch)
+    dispatched: dict[Hashable, Value] = {}
+    for launch in launches:
+        with launch.before():
+            results = dispatch(launch, lambda value: dispatched.get(identity(value), value), as_value(0))
+        dispatched.update(zip(map(identity, launch.results), results, strict=True))
+    for launch in reversed(launches):
+        launch.replace(*(dispatched[identity(result)] for result in launch.results))
+    erase_unused(function, frozenset({"arith", "tensor.dim"}))
+
+
+def _dynamic_sizes(tensor: Value) -> list[Value]:
+    reader, emit = Reader(), Emitter()
+    return [
+        emit(reader.size(tensor, axis)).to("index") for axis, n in enumerate(tensor.type.shape) if n is None
+    ]
+
+
+def _outline(
+    module: Module, function: Op, launch: Op, slots: Mapping[Hashable, int] | None, backend: Backend
+) -> _Kernel:
+    workgroup, *written = launch.body.arguments
+    sizes = _Sizes(launch)
+    for op in launch.find("tensor.dim"):
+        with op.before():
+            op.replace(tensors.index(sizes.of(op.operands[0], tensors.known(op.operands[1]) or 0)))
+
+    buffers: dict[Hashable, list[Op]] = {}
+    for op in launch.find(BUFFER):
+        buffers.setdefault(identity(op.operands[0]), []).append(op)
+    inside = set(map(identity, written))
+    read = [ops[0].operands[0] for key, ops in buffers.items() if key not in inside]
+    operands = [*read, *launch.operands[1:]]
+    table, *bindings = (launch.body.add_argument(I64) for _ in range(1 + len(operands)))
+    for tensor, outer, binding in zip([*read, *written], operands, bindings, strict=True):
+        if identity(tensor) in buffers:
+            with launch.body.build(at_start=True):
+                slot = None if slots is None else slots.get(identity(outer))
+                layout = _layout(tensor, binding, sizes, table, slot)
+            for op in buffers[identity(tensor)]:
+                op.replace(*layout)
+
+    scalars: dict[Hashable, Value] = {}
+    for user, index, value in launch.captures():
+        source = producer(value)
+        if value.type.is_tensor:
+            raise user.error("uses a tensor inside a kernel, other than through its buffer")
+        if source and source.name == "arith.constant":
+            with user.before():
+                user.set_operand(index, source.copy([]).result)
+        else:
+            scalars.setdefault(identity(value), value)
+    words = 2 + sum(2 if scalar.dtype in ("int64", "index") else 1 for scalar in scalars.values())
+    if words > MAX_CONSTANTS:
+        raise launch.error(
+            f"needs {words} words of sizes and scalars, but a kernel can take {MAX_CONSTANTS}; use fewer tables"
+        )
+
+    name = module.unique_name(f"rowmax_{launch.get('name')}")
+    with function.before():
+        kernel = executable.build(name, launch, workgroup, bindings, [table, *scalars.values()])
+    backend.finish(kernel, launch.get("threads"))
+    return _Kernel(name, operands, list(scalars.values()))
+
+
+class _Sizes:
+    """The sizes that a kernel needs, each passed once and in 32 bits."""
+
+    def __init__(self, launch: Op) -> None:
+        self._launch, self._reader = launch, Reader()
+        self._passed: dict[Expr, Value] = {}
+
+    def of(self, tensor: Value, axis: int) -> Value:
+        size = self._reader.size(tensor, axis)
+        if size.op == "const":
+            return as_value(size.value)
+        if size not in self._passed:
+            with self._launch.before():
+                value = Emitter()(size)
+                tensors.require(value <= MAX_EXTENT, "an axis is longer than 2**29")
+                self._passed[size] = value.to(I32.dtype)
+        return self._passed[size].to(I64.dtype)
+
+
+def _layout(tensor: Value, binding: Value, sizes: _Sizes, table: Value, slot: int | None) -> Sequence[Value]:
+    """A tensor's address and strides: from the direct entry's table, or else those of a dense array."""
+    strides: list[Value] = []
+    stride = as_value(itemsize(tensor.dtype))
+    for axis in range(len(tensor.type.shape) - 1, 0, -1):
+        stride = stride * sizes.of(tensor, axis)
+        strides.insert(0, stride)
+    dense = [binding, *strides]
+    if slot is None:
+        return dense
+    return branch(
+        table.ne(0),
+        dense,
+        lambda: [(Pointer.at(table, "int64") + (slot + i)).load() for i in range(len(dense))],
+    )

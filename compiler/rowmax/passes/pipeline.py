@@ -1,0 +1,48 @@
+"""The one pipeline, which the API, the command line and `rowmax-opt` all run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from rowmax.ir.module import Module
+from rowmax.passes.convert import ConvertToOnlineAttention
+from rowmax.passes.decompose import Decompose
+from rowmax.passes.tile import Tile
+from rowmax.target import Target
+
+
+class Pass(Protocol):
+    def run(self, module: Module) -> None: ...
+
+
+STAGES = ("attention", "online", "tiled", "decomposed")
+"""The IR as it is built, and after each pass."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """All the passes, in order."""
+
+    target: Target
+    until: str = STAGES[-1]
+
+    @property
+    def passes(self) -> list[Pass]:
+        every: list[Pass] = [ConvertToOnlineAttention(), Tile(self.target), Decompose(self.target)]
+        return every[: STAGES.index(self.until)]
+
+    def run(self, module: Module) -> None:
+        module.verify()
+        for step in self.passes:
+            step.run(module)
+            module.verify()
+
+
+PASSES: dict[str, Callable[[Target], Pass]] = {
+    "rowmax-convert-to-online-attention": lambda target: ConvertToOnlineAttention(),
+    "rowmax-tile": Tile,
+    "rowmax-decompose": Decompose,
+    "rowmax-pipeline": Pipeline,
+}

@@ -1,0 +1,180 @@
+"""What is computed: the description of an attention that a kernel is compiled from."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Collection
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (It teaches NumPy the names bfloat16 and float8.)
+import numpy as np
+
+from rowmax.errors import ArgumentError, ArgumentTypeError
+from rowmax.trace.expr import MAX_EXTENT
+
+MAX_HEAD_DIM = 576
+FLOATS = ("float32", "float16", "bfloat16")
+FLOATS_8 = ("float8_e4m3fn", "float8_e4m3fnuz")
+_SHORT_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i8": "int8"}
+_LARGEST_F32 = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """An attention to compile. Sizes left as None stay dynamic.
+
+    Options mean what they do in `rowmax.attention`. Those that are arrays there are flags here (or, for
+    `mask`, the element type), and the kernel takes the array when it is called.
+    """
+
+    head_dim: int
+    dtype: str = "float32"
+    _: KW_ONLY
+    q_heads: int | None = None
+    kv_heads: int | None = None
+    group: int | None = None
+    """Query heads per key head. Give it to leave the head counts dynamic and still tune for grouping."""
+    value_dim: int | None = None
+    batch: int | None = None
+    q_length: int | None = None
+    kv_length: int | None = None
+    form: str = "dense"
+    """One of "dense", "paged" and "varlen"."""
+    page_size: int | None = None
+    layout: str = "bhsd"
+    scale: float | None = None
+    causal: bool | str = False
+    window: tuple[int | None, int | None] | None = None
+    softcap: float | None = None
+    score_mod: Callable[..., Any] | None = None
+    mask_mod: Callable[..., Any] | None = None
+    mask: str | None = None
+    kv_lengths: bool = False
+    sinks: bool = False
+    return_lse: bool = False
+    kv_dtype: str | None = None
+    out_dtype: str | None = None
+    k_scale: bool = False
+    v_scale: bool = False
+
+    def __post_init__(self) -> None:
+        self._settle_types()
+        self._settle_sizes()
+        self._settle_form()
+        self._settle_scores()
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    def _settle_types(self) -> None:
+        self._set("dtype", dtype_name(self.dtype, "q", FLOATS + FLOATS_8))
+        kv = self.dtype if self.kv_dtype is None else self.kv_dtype
+        self._set("kv_dtype", dtype_name(kv, "k", dict.fromkeys((self.dtype, *FLOATS_8, "int8"))))
+        if self.out_dtype is None and self.dtype in FLOATS_8:
+            raise ArgumentError(f"q is {self.dtype}, so out_dtype is needed: one of {', '.join(FLOATS)}")
+        out = self.dtype if self.out_dtype is None else self.out_dtype
+        self._set("out_dtype", dtype_name(out, "out_dtype", FLOATS))
+        if self.mask is not None:
+            self._set("mask", dtype_name(self.mask, "mask", ("bool", *FLOATS)))
+        for name in ("kv_lengths", "sinks", "return_lse", "k_scale", "v_scale"):
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                raise ArgumentTypeError(f"{name} is {getattr(self, name)!r}; it must be True or False here")
+            self._set(name, bool(getattr(self, name)))
+
+    def _settle_sizes(self) -> None:
+        self._set("head_dim", whole_number(self.head_dim, "head_dim", 1, MAX_HEAD_DIM))
+        width = self.head_dim if self.value_dim is None else self.value_dim
+        self._set("value_dim", whole_number(width, "value_dim", 1, MAX_HEAD_DIM))
+        lowest = dict(q_heads=1, kv_heads=1, group=1, page_size=1, batch=0, q_length=0, kv_length=0)  # noqa: C408
+        for name, low in lowest.items():
+            if getattr(self, name) is not None:
+                self._set(name, whole_number(getattr(self, name), name, low, MAX_EXTENT))
+        group = self.group or 1
+        q_heads = self.q_heads or (self.kv_heads and self.kv_heads * group)
+        if q_heads:
+            kv_heads = self.kv_heads or max(q_heads // group, 1)
+            if q_heads % kv_heads:
+                raise ArgumentError(f"q has {q_heads} heads, which is not a multiple of k's {kv_heads}")
+            if self.group and q_heads != kv_heads * group:
+                raise ArgumentError(f"group is {group}, but there are {q_heads} and {kv_heads} heads")
+            self._set("q_heads", q_heads)
+            self._set("kv_heads", kv_heads)
+            self._set("group", q_heads // kv_heads)
+
+    def _settle_form(self) -> None:
+        one_of(self.form, "form", ("dense", "paged", "varlen"))
+        one_of(self.layout, "layout", ("bhsd", "bshd"))
+        if self.form == "paged":
+            self._set("kv_lengths", True)
+        elif self.page_size is not None:
+            raise ArgumentError('page_size is only for form="paged"')
+        if self.form != "dense" and self.kv_length is not None:
+            raise ArgumentError(f'kv_length cannot be fixed with form="{self.form}"')
+        if self.form == "varlen" and self.q_length is not None:
+            raise ArgumentError('q_length cannot be fixed with form="varlen"')
+
+    def _settle_scores(self) -> None:
+        if isinstance(self.causal, np.bool_):
+            self._set("causal", bool(self.causal))
+        if not isinstance(self.causal, bool):
+            one_of(self.causal, "causal", ("top_left", "bottom_right"), "True, False, ")
+        if self.causal is True and None not in (self.q_length, self.kv_length) and not self.kv_lengths:
+            require_same_length(self.q_length, self.kv_length)
+        self._set("scale", self.head_dim**-0.5 if self.scale is None else finite(self.scale, "scale"))
+        if self.softcap is not None:
+            self._set("softcap", finite(self.softcap, "softcap"))
+            if self.softcap < np.finfo(np.float32).tiny:
+                raise ArgumentError(f"softcap is {self.softcap}; it must be positive, or None for no cap")
+        if self.window is not None:
+            if not isinstance(self.window, tuple | list) or len(self.window) != 2:
+                raise ArgumentTypeError(f"window is {self.window!r}; it must be a pair (left, right)")
+            sides = (n if n is None else whole_number(n, "a side of window", 0) for n in self.window)
+            self._set("window", tuple(None if n is None or n >= 2 * MAX_EXTENT else n for n in sides))
+        for name in ("score_mod", "mask_mod"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise ArgumentTypeError(f"{name} is a {type(getattr(self, name)).__name__}, not a function")
+
+
+def require_same_length(queries: object, keys: object) -> None:
+    if queries != keys:
+        raise ArgumentError(
+            f'causal=True is ambiguous with {queries} queries and {keys} keys; say causal="top_left" '
+            '(query 0 sits at key 0) or causal="bottom_right" (the last query sits at the last key)'
+        )
+
+
+def dtype_name(dtype: Any, what: str, allowed: Collection[str]) -> str:
+    """The NumPy name of an element type given by name, or as a NumPy or torch type."""
+    name = str(dtype).removeprefix("torch.")
+    if isinstance(dtype, type | np.dtype):
+        name = np.dtype(dtype).name
+    name = _SHORT_NAMES.get(name, name)
+    if name not in allowed:
+        raise ArgumentTypeError(f"{what} has element type {name}; it must be one of {', '.join(allowed)}")
+    return name
+
+
+def whole_number(value: Any, what: str, low: int, high: float = math.inf) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise ArgumentTypeError(f"{what} is {value!r}; it must be an integer")
+    if not low <= int(value) <= high:
+        span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ArgumentError(f"{what} is {value}; it must be {span}")
+    return int(value)
+
+
+def finite(value: Any, what: str) -> float:
+    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    if not is_number or isinstance(value, bool):
+        raise ArgumentTypeError(f"{what} is {value!r}; it must be a number")
+    if not abs(float(value)) <= _LARGEST_F32:
+        raise ArgumentError(f"{what} is {value}; it must be a finite float32")
+    return float(value)
+
+
+def one_of(value: object, what: str, choices: Collection[str], others: str = "") -> None:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(f'"{choice}"' for choice in choices)
+        raise ArgumentError(f"{what} is {value!r}; it must be one of {others}{listed}")

@@ -1,0 +1,19 @@
+"""The variables that the passes and the back ends name alike."""
+
+from rowmax.trace.expr import Kind, var
+
+SCORE = var("score", Kind.F32)
+"""A scaled product of a query and a key."""
+
+ACC, PEAK, TOTAL = (var(name, Kind.F32) for name in ("acc", "max", "sum"))
+"""The state of the online softmax. PEAK is in the units of the scores."""
+
+ROW = var("row")
+"""A query row of one sequence and key head. The query heads of a group are consecutive rows."""
+
+KEY = var("key")
+COLUMN = var("column")
+"""An index along a head dim."""
+
+START = var("start")
+"""The first key of a step of the key loop."""
