@@ -115,8 +115,9 @@ def _multi_head(ed: Editor, node: ir.Node) -> Outputs:
     else:
         parts = _biased(ed, [query, key, _needed(node, value, "value")], bias)
     q, k, v = parts
+    start = ed.constant([0]) if past_k is None else ed.size(past_k, 2)
+    keys = ed.op("Add", start, ed.size(k, 1))
     if padding is not None:
-        keys = ed.size(k, 1) if past_k is None else ed.op("Add", ed.size(past_k, 2), ed.size(k, 1))
         padding = ed.op("Cast", padding, to=_INT64)
         if (rank := _rank(ed, node, padding, 1, 2, 3)) == 1:
             lengths = ed.op("Unsqueeze", ed.op("Slice", padding, [0], ed.size(q, 0)), [1])
@@ -128,11 +129,19 @@ def _multi_head(ed: Editor, node: ir.Node) -> Outputs:
             "Where", ed.op("Unsqueeze", keep, [1] if rank == 3 else [1, 2]), ed.constant(0, q.dtype), fill
         )
         mask = penalty if mask is None else ed.op("Add", mask, penalty)
+    causal = node.attributes.get_int("unidirectional", 0)
+    if causal and ed.shape(q, "the query")[1] != ed.shape(k, "the key")[1]:
+        # onnxruntime hides no key from the last query, even when there are more keys than queries.
+        row = ed.op("Unsqueeze", _range(ed, ed.size(q, 1)), [1])
+        reach = ed.op(
+            "Where", ed.op("Equal", ed.op("Add", row, 1), ed.size(q, 1)), keys, ed.op("Add", row, start)
+        )
+        mask, causal = _additive(ed, ed.op("LessOrEqual", _range(ed, keys), reach), mask), 0
     attributes = {
         "q_num_heads": heads,
         "kv_num_heads": heads,
         "scale": _scale(node),
-        "is_causal": node.attributes.get_int("unidirectional", 0) or None,
+        "is_causal": causal or None,
     }
     if past_k is not None:
         return ed.node(

@@ -29,6 +29,7 @@ class Editor:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.facts = Facts(model)
+        self.changed = False
         self._anchor: ir.Node | None = None
         self._behind: set[ir.Node] = set()
         self._built: dict[Any, ir.Node] = {}
@@ -54,6 +55,7 @@ class Editor:
             self._behind.add(node)
         self._sweep(self.model.graph)
         self._built.clear()
+        self.changed |= count > 0
         return count, misses
 
     def shape(self, value: ir.Value, what: str) -> Shape:

@@ -120,7 +120,7 @@ class Facts:
             or math.prod(shape) > folding.LIMIT
         ):
             return None
-        given = node.inputs[:1] * 2 if node.op_type == "CastLike" else node.inputs
+        given = [node.inputs[0]] * 2 if node.op_type == "CastLike" else node.inputs
         operands = [self.contents(value) for value in given]
         if any(known is None and value is not None for known, value in zip(operands, given, strict=True)):
             return None

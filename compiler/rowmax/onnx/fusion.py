@@ -6,12 +6,12 @@ import onnx_ir as ir
 from rowmax.errors import ArgumentTypeError
 from rowmax.onnx.editor import Editor, Rule
 from rowmax.onnx.expand import expand_all
-from rowmax.onnx.files import ModelSource, to_proto
-from rowmax.onnx.loader import load
+from rowmax.onnx.files import ModelSource, read, to_proto
+from rowmax.onnx.loader import inline_functions, load
 from rowmax.onnx.report import NearMiss, Report
 from rowmax.onnx.rules.causal import prove_causal
 from rowmax.onnx.rules.gemm_gemm import fuse_gemm_gemm
-from rowmax.onnx.rules.heads import fuse_cache, fuse_gqa, fuse_mha
+from rowmax.onnx.rules.heads import drop_idle_reshape, fuse_cache, fuse_gqa, fuse_mha
 from rowmax.onnx.rules.norm import fuse_norm, fuse_norm_bias, fuse_skip_norm
 from rowmax.onnx.rules.portable import make_portable
 from rowmax.onnx.rules.rotary import fuse_cos_sin_cache, fuse_rotary
@@ -24,6 +24,7 @@ _STEPS: tuple[tuple[str | None, Rule], ...] = (  # A step with no name is not re
     ("gqa", fuse_gqa),
     (None, fuse_cache),
     (None, prove_causal),
+    (None, drop_idle_reshape),
     ("mha", fuse_mha),
     (None, fuse_norm),
     (None, fuse_norm_bias),
@@ -46,8 +47,12 @@ def fuse(
     report = _run(editor, gemm_gemm)
     if expand:
         editor = expand_all(editor)
-    else:
+    elif editor.changed:
         editor.apply(make_portable)
+    else:  # With nothing fused there is no reason to raise the opset.
+        original = read(model)
+        inline_functions(original)
+        return to_proto(original), report
     editor.facts.annotate()
     return to_proto(editor.model), report
 

@@ -1,21 +1,21 @@
 """Brings any model into the one form that the rules and the lowering expect."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import onnx
-import onnx.version_converter
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from rowmax.errors import LoadError
-from rowmax.onnx.files import ModelSource, read, to_proto
+from rowmax.onnx.files import ModelSource, read
+from rowmax.onnx.upgrade import upgrade
 
 MICROSOFT = "com.microsoft"
 OPSET = 23
 """The first opset with Attention, RotaryEmbedding and RMSNormalization."""
 
 _IR_VERSION = 11
-_SMALL_TENSOR_BYTES = 1024
 
 
 def load(source: ModelSource) -> ir.Model:
@@ -42,7 +42,7 @@ def load(source: ModelSource) -> ir.Model:
         imports.setdefault(MICROSOFT, 1)
     _check(model)
     if imports[""] < OPSET:
-        _convert(model)
+        upgrade(model, OPSET)
     for node in _nodes(model, MICROSOFT, "SimplifiedLayerNormalization"):
         if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
             raise LoadError(f"{describe(node)} has its inv_std_var output in use, which is not supported")
@@ -73,7 +73,8 @@ def inline_functions(model: ir.Model, *, check_opsets: bool = True) -> None:
     """Replace each call of a model-local function by its body."""
     if not model.functions:
         return
-    for body in (model.graph, *model.functions.values()):
+    bodies = [model.graph, *(function.graph for function in model.functions.values())]
+    for body in bodies:
         for node in body.all_nodes():
             if (function := model.functions.get(node.op_identifier())) is not None:
                 _check_call(node, function)
@@ -84,7 +85,7 @@ def inline_functions(model: ir.Model, *, check_opsets: bool = True) -> None:
             if value.producer() is None or value in function.outputs[:index]:
                 function.append(copy := ir.node("Identity", [value]))
                 function.outputs[index] = copy.outputs[0]
-    for body in (model.graph, *model.functions.values()):
+    for body in bodies:
         for node in body.all_nodes():
             if (function := model.functions.get(node.op_identifier())) is not None:
                 node.resize_outputs(len(function.outputs))
@@ -181,45 +182,9 @@ def _check_node(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
     for name, attribute in node.attributes.items():
         if name not in known:
             raise LoadError(f"{describe(node)} has the attribute {name!r}; it takes {sorted(known)}")
-        if int(attribute.type) != int(known[name].type):
-            raise LoadError(
-                f"{describe(node)} has {name!r} as {attribute.type.name}; it must be {known[name].type.name}"
-            )
+        kind: Any = known[name].type
+        if attribute.type != int(kind):
+            raise LoadError(f"{describe(node)} has {name!r} as {attribute.type.name}; it must be {kind.name}")
     for name, formal in known.items():
         if formal.required and name not in node.attributes:
             raise LoadError(f"{describe(node)} lacks the attribute {name!r}")
-
-
-def _convert(model: ir.Model) -> None:
-    """Raise the opset with onnx's converter. The weights stay behind, as it is limited to 2 GB."""
-    common.LiftConstantsToInitializersPass(size_limit=_SMALL_TENSOR_BYTES)(model)
-    graph, old = model.graph, model.opset_imports[""]
-    names = [value.name for value in graph.inputs]
-    declared = {value.name: value.shape for value in graph.outputs}
-    weights = {}
-    for name, value in list(graph.initializers.items()):
-        tensor = value.const_value
-        if tensor is not None and (
-            tensor.nbytes > _SMALL_TENSOR_BYTES or isinstance(tensor, ir.ExternalTensor)
-        ):
-            weights[name] = tensor
-            del graph.initializers[name]
-            value.const_value = None
-            if name not in names:
-                value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape)
-                graph.inputs.append(value)
-    try:
-        converted = onnx.version_converter.convert_version(to_proto(model), OPSET)
-    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        raise LoadError(f"cannot convert the model from opset {old} to {OPSET}: {error}") from error
-    model.graph = ir.serde.deserialize_model(converted).graph
-    model.graph.metadata_props.update(graph.metadata_props)
-    for value in list(model.graph.inputs):
-        if value.name not in names:
-            model.graph.inputs.remove(value)
-        if value.name in weights:
-            value.const_value = weights[value.name]
-            model.graph.register_initializer(value)
-    for value in model.graph.outputs:
-        if declared[value.name] is not None:
-            value.shape = declared[value.name]

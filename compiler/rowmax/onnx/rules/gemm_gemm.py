@@ -1,5 +1,6 @@
 """pointwise(A B) C as one call of a model-local function, whose body is the original nodes."""
 
+import numpy as np
 import onnx_ir as ir
 
 from rowmax.onnx import sizes
@@ -99,7 +100,8 @@ def _outline(
     }
     body = []
     for value in scalars:
-        body.append(ir.node("Constant", [], {"value": ir.tensor(ed.facts.constant(value))}))
+        number = np.asarray(ed.facts.constant(value))
+        body.append(ir.node("Constant", [], {"value": ir.tensor(number)}))
         inside[value] = body[-1].outputs[0]
     for node in nodes:
         inputs = [inside[value] for value in node.inputs]
