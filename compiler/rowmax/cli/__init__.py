@@ -1,0 +1,1 @@
+"""The command-line tools, `rowmax` and `rowmax-opt`."""

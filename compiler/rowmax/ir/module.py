@@ -51,13 +51,37 @@ def run_native(op: Op, pipeline: str) -> None:
         manager.run(op.raw)
 
 
+def implicitly_nested(element: str) -> str:
+    """An element of a module's pipeline, nested in the op that its pass is restricted to, if any."""
+    with context():
+        try:
+            passmanager.PassManager.parse(f"builtin.module({element})")
+        except ValueError as error:
+            if anchor := re.search(r"restricted to '([\w.]+)'", str(error)):
+                return implicitly_nested(f"{anchor[1]}({element})")
+            reason = str(error).strip().partition("\n")[0]
+            raise LoweringError(re.sub(r"^(.*error|<Pass-Options-Parser>): ", "", reason)) from None
+    return element
+
+
 @contextlib.contextmanager
 def diagnostics() -> Iterator[None]:
     """Turn MLIR's diagnostics into our error."""
     try:
         yield
     except ir.MLIRError as error:
-        raise LoweringError(str(error)) from None
+        lines = [line for found in error.error_diagnostics for line in _describe(found, "error")]
+        raise LoweringError("\n".join(lines) or str(error)) from None
+
+
+def _describe(diagnostic: Any, severity: str) -> Iterator[str]:
+    """A diagnostic and its notes, as compilers print them. The dump of the whole op is left out."""
+    place = re.search(r'"([^"]*)":(\d+):(\d+)', str(diagnostic.location))
+    prefix = f"{place[1]}:{place[2]}:{place[3]}: " if place else ""
+    if not diagnostic.message.startswith("see current operation"):
+        yield f"{prefix}{severity}: {diagnostic.message}"
+    for note in diagnostic.notes:
+        yield from _describe(note, "note")
 
 
 @contextlib.contextmanager
@@ -87,4 +111,4 @@ def parse_module(text: str, name: str = "<input>") -> Iterator[Module]:
             yield Module(module)
         except LoweringError as error:
             # The bindings call all text that they parse "-".
-            raise LoweringError(re.sub(r'^-:|"-":', lambda _: f"{name}:", str(error))) from None
+            raise LoweringError(re.sub(r'(?m)^-:|"-":', lambda _: f"{name}:", str(error))) from None

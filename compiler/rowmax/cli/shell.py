@@ -1,0 +1,73 @@
+"""What both tools owe the shell: exit codes, and a message in place of a traceback."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable
+
+from rowmax.errors import ArgumentError, RowmaxError
+
+FAILED, INTERRUPTED, BROKEN_PIPE = 1, 130, 141
+"""Exit codes. The last two are what a shell reports for SIGINT and SIGPIPE. argparse gives 2."""
+
+
+def guarded(program: str, action: Callable[[], int | None]) -> int:
+    """Run `action`, and give the exit code. ROWMAX_TRACEBACK=1 lets every error through."""
+    try:
+        status = action() or 0
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        _discard_output()
+        return BROKEN_PIPE
+    except (RowmaxError, OSError, MemoryError) as error:
+        if os.environ.get("ROWMAX_TRACEBACK") == "1":
+            raise
+        complain(program, error)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+        return FAILED
+
+
+def complain(program: str, error: Exception) -> None:
+    """Print an error. One that has a place in a file starts with that place, for editors to follow."""
+    message = str(error)
+    if isinstance(error, MemoryError):
+        message = f"out of memory. {message}".strip()
+    elif isinstance(error, OSError) and error.strerror:
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if not re.match(r".*:\d+:\d+: error: ", message):
+        message = f"{program}: error: {message.removeprefix('error: ')}"
+    print(message, file=sys.stderr)
+
+
+def _discard_output() -> None:
+    """Python flushes once more at exit, which would fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def read_source(path: str) -> tuple[str, str]:
+    """The MLIR text of a file, or of standard input for "-", and what diagnostics call it."""
+    name = "<stdin>" if path == "-" else path
+    try:
+        if path == "-":
+            data = sys.stdin.buffer.read()
+        else:
+            with open(path, "rb") as file:
+                data = file.read()
+    except OSError as error:
+        raise ArgumentError(f"cannot read {name}: {error.strerror}") from None
+    if data.startswith(b"ML\xefR"):
+        raise ArgumentError(f"{name} is MLIR bytecode; turn it into text with `iree-opt {path}`")
+    try:
+        # Windows PowerShell's `>` writes UTF-16.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise ArgumentError(f"{name} is not MLIR text in UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n"), name
