@@ -61,6 +61,10 @@ class KeyLoop:
     bias: Expr
     """Of ROW and KEY; added to `score`."""
     stores: tuple[Store, ...]
+    softmax: bool = True
+    """If false, the scores themselves are the weights of V, and PEAK and TOTAL mean nothing. GPUs only."""
+    weights: Matrix | None = None
+    """Without a softmax, where to store the weights too. Its address is of ROW and KEY, one element each."""
 
     @property
     def expressions(self) -> list[Expr]:

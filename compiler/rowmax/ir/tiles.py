@@ -16,6 +16,7 @@ from rowmax.ir.value import Value
 LOAD = "rowmax.load_tile"
 MASK = "rowmax.mask_tile"
 STORE = "rowmax.store_tile"
+STORE_WEIGHTS = "rowmax.store_weights"
 
 
 def load_tile(
@@ -52,3 +53,9 @@ def store_tile(
     op = create(STORE, [target, *state], attributes={"columns": columns}, regions=1)
     with op.add_block([I64, I64, F32, F32, F32]).build() as arguments:
         create(YIELD, element(*arguments))
+
+
+def store_weights(target: Value, indices: Callable[[Value, Value], Sequence[Value]]) -> None:
+    """Write the weights of the step before this op. `indices` places (row, key) in `target`."""
+    with create(STORE_WEIGHTS, [target], regions=1).add_block([I64, I64]).build() as (row, key):
+        create(YIELD, indices(row, key))

@@ -95,6 +95,9 @@ def _lower_key_loop(launch: Op, step: Op, backend: Backend) -> None:
 
     first_row = reader(q_tile.operands[1])
     stores = [(op, op.parent) for op in launch.find(tiles.STORE) if op.parent]
+    weights = (
+        matrix(op.operands[0], 1, reader.region(op, [ROW, KEY])) for op in launch.find(tiles.STORE_WEIGHTS)
+    )
     keep, bias = reader.region(mask_tile, [ROW, KEY])
     description = KeyLoop(
         name=launch.get("name"),
@@ -113,6 +116,8 @@ def _lower_key_loop(launch: Op, step: Op, backend: Backend) -> None:
         keep=keep,
         bias=bias,
         stores=tuple(stored(op, condition) for op, condition in stores),
+        softmax=launch.get("softmax"),
+        weights=next(weights, None),
     )
     with loop.before():
         backend.lower(description, buffers)

@@ -53,6 +53,10 @@ class Problem:
     """Added to the score of a kept key. Often zero over whole blocks."""
     outputs: list[Output]
     epilogue: list[Op]
+    softmax: bool = True
+    """If false this is two matrix products, with `score` between them."""
+    weights: Output | None = None
+    """Then, the scores as one more result. Its indices are of ROW and KEY."""
 
 
 @dataclass(frozen=True)

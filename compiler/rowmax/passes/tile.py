@@ -59,8 +59,14 @@ class Tile:
 
 def _tile(op: Op, target: Target) -> None:
     problem = read_problem(op)
-    if not problem.outputs:
-        return
+    if problem.outputs:
+        first = next(a for a in problem.epilogue if not any(b.is_before(a) for b in problem.epilogue))
+        with first.before():
+            launch_problem(op, problem, target)
+
+
+def launch_problem(op: Op, problem: Problem, target: Target) -> None:
+    """Launch the kernels at the insertion point, and put their results in place of the destinations'."""
     try:
         backend = backend_for(target)
         chosen = op.get(SCHEDULE)
@@ -68,19 +74,18 @@ def _tile(op: Op, target: Target) -> None:
         backend.check(problem.shape, schedule)
     except (KeyError, TypeError, ValueError) as error:
         raise op.error(f"cannot be scheduled for {target.name}: {error}") from None
-    first = next(user for user in problem.epilogue if not any(o.is_before(user) for o in problem.epilogue))
-    with first.before():
-        results = _launch_all(problem, schedule)
-    for output, result in zip(problem.outputs, results, strict=True):
-        replace_uses(output.destination.op.result, result)
-
-
-def _launch_all(problem: Problem, schedule: Schedule) -> list[Value]:
     host = Emitter()
     for holds, message in problem.agreements:
         if not holds.is_const(True):
             tensors.require(host(holds), message)
-    is_short = problem.rows <= schedule.decode.rows
+    outputs = [*problem.outputs, *([problem.weights] if problem.weights else [])]
+    results = _launch_all(problem, schedule, host, [_allocate(host, output) for output in outputs])
+    for output, result in zip(outputs, results, strict=True):
+        replace_uses(output.destination.op.result, result)
+
+
+def _launch_all(problem: Problem, schedule: Schedule, host: Emitter, outputs: list[Value]) -> list[Value]:
+    is_short = problem.rows <= schedule.decode.rows if problem.softmax else ex.const(False)
     kernels = {
         "prefill": (schedule.prefill, Grid(problem, schedule.prefill, host), ~is_short),
         "decode": (schedule.decode, Grid(problem, schedule.decode, host, single=True), is_short),
@@ -90,25 +95,24 @@ def _launch_all(problem: Problem, schedule: Schedule) -> list[Value]:
         for name, (_, tiling_grid, takes) in kernels.items()
     }
     wanted = grid.ceil_div(ex.const(schedule.workgroups), ex.maximum(ex.maximum(*counts.values()), 1))
-    splits = grid.on_host(
-        host, ex.maximum(ex.minimum(wanted, problem.typical_keys // schedule.split_keys), 1)
-    )
-
-    outputs = [_allocate(host, output) for output in problem.outputs]
-    parts = [host(ex.select(splits > 1, splits, 0)), host(grid.row_numbering(problem, ROW)[1])]
-    outputs.append(tensors.empty("float32", [*parts, problem.shape.width + 2]))
+    most = problem.typical_keys // schedule.split_keys if problem.softmax else wanted * 0
+    splits = grid.on_host(host, ex.const(1) if most.is_const(0) else ex.maximum(ex.minimum(wanted, most), 1))
+    if not splits.is_const(1):
+        parts = [host(ex.select(splits > 1, splits, 0)), host(grid.row_numbering(problem, ROW)[1])]
+        outputs = [*outputs, tensors.empty("float32", [*parts, problem.shape.width + 2])]
     for name, (tiling, tiling_grid, takes) in kernels.items():
         if counts[name].is_const(0):
             continue
-        count, settings = host(counts[name] * splits), {"tiling": asdict(tiling)}
+        count, settings = host(counts[name] * splits), {"tiling": asdict(tiling), "softmax": problem.softmax}
         with launch(name, count, outputs, threads=tiling.threads, attributes=settings) as kernel:
             number = ex.var(kernel.workgroup)
             place = tiling_grid.place(number // splits)
             with when(place.emit((place.rows > 0) & takes)):
                 _workgroup(problem, tiling, kernel, place, number % splits, splits)
         outputs = kernel.results
-    *outputs, partial = outputs
-    return outputs if splits.is_const(1) else merge_splits(problem, schedule, host, splits, partial, outputs)
+    if splits.is_const(1):
+        return outputs
+    return merge_splits(problem, schedule, host, splits, outputs[-1], outputs[:-1])
 
 
 def _allocate(host: Emitter, output: Output) -> Value:
@@ -155,7 +159,13 @@ def _workgroup(
             mask = tiles.mask_tile(needed, (tiling.rows, tiling.keys), mask_element)
             inputs = [(q, (0, 1)), (k, (2, 1)), (v, (2, 3)), (scale, ()), (mask, (0, 2))]
             carried = list(zip(state, ((0, 3), (0,), (0,)), strict=True))
-            return attention.attention(inputs, carried, score, {"rowmax.tile": True}).results
+            results = attention.attention(inputs, carried, score, {"rowmax.tile": True}).results
+            if problem.weights:
+                indices = problem.weights.destination.indices
+                tiles.store_weights(
+                    kernel.outputs[-1], lambda row, key: list(map(emit.child({ROW: row, KEY: key}), indices))
+                )
+            return results
 
         live = blocks.is_live(keys)
         return attend() if live.is_const(True) else branch(at_block(live), state, attend)
@@ -171,13 +181,12 @@ def _workgroup(
 
         tiles.store_tile(target, state, columns, element)
 
-    *targets, partial = kernel.outputs
     with when(emit(splits.eq(1))):
-        for target, output in zip(targets, problem.outputs, strict=True):
+        for target, output in zip(kernel.outputs, problem.outputs, strict=False):
             store(target, output.columns, output.value, output.destination.indices)
     if not splits.is_const(1):
         with when(emit(splits > 1)):
-            row = grid.row_numbering(problem, ROW)[0]
+            partial, row = kernel.outputs[-1], grid.row_numbering(problem, ROW)[0]
             store(partial, shape.width, ACC, [split, row, COLUMN])
             for column, value in enumerate((PEAK, TOTAL), start=shape.width):
                 store(partial, 1, value, [split, row, ex.const(column)])
