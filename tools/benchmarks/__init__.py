@@ -1,0 +1,1 @@
+"""The benchmarks behind tools/bench: a harness, and one suite per area."""
