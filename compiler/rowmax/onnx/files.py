@@ -52,6 +52,11 @@ def read(source: ModelSource) -> ir.Model:
     except (ir.serde.SerdeError, ValueError) as error:
         raise LoadError(f"{label} is damaged: {_first_cause(error)}") from error
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in graph.all_nodes():
+            # protobuf hands over bytes where a string is not UTF-8.
+            texts = [node.op_type, node.domain, node.name, *(value.name for value in node.outputs)]
+            if any(isinstance(text, bytes) for text in texts):
+                raise LoadError(f"{label} is damaged: the names {texts} are not all text")
         ir.external_data.set_base_dir(graph, root)
     return model
 

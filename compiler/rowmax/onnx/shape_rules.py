@@ -52,7 +52,9 @@ def slice_bounds(node: ir.Node, shape: Shape, known: Known) -> dict[int, tuple[S
     given = [value is not None for value in [*node.inputs[3:], None, None]]
     if not given[0] and (listed := starts or ends) is not None:
         axes = list(range(len(listed)))
-    if axes is None:
+    if axes is None or not all(isinstance(axis, int) and -len(shape) <= axis < len(shape) for axis in axes):
+        return None
+    if any(listed is not None and len(listed) != len(axes) for listed in (starts, ends, steps)):
         return None
     if starts is None or ends is None or (given[1] and steps is None):
         return {axis % len(shape): None for axis in axes}

@@ -16,6 +16,9 @@ def linear(opset=18):
     return parse(f"{HEAD} {{ h = MatMul(x, w) y = Softmax(h) }}", opset, w=noise(32, 32))
 
 
+INTACT = linear().SerializeToString()
+
+
 def save(model, folder, location="weights.bin"):
     """Save with the weights in weights.bin, and then claim that they are at `location`."""
     folder.mkdir(exist_ok=True)
@@ -73,7 +76,9 @@ def test_missing_and_short_external_data(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", [None, b"", b"not a model", linear().SerializeToString()[:999]], ids=range(4)
+    "content",
+    [None, b"", b"not a model", INTACT[:999], INTACT.replace(b"MatMul", b"Mat\xfful")],
+    ids=range(5),
 )
 def test_a_damaged_or_absent_file_is_named(tmp_path, content):
     if content is not None:
