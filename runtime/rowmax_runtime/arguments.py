@@ -100,13 +100,15 @@ def separate_written(signature: Signature, values: Sequence[Any], arrays: list[A
         for other, array in enumerate(arrays):
             if other in destinations:
                 if other < index and memory.overlap(destination, destinations[other]):
-                    raise ArgumentError(
-                        f"{names[other].name} and {names[index].name} share memory, but the kernel "
-                        "writes to both; pass separate arrays"
-                    )
+                    raise written_twice(names[other].name, names[index].name)
             elif memory.overlap(destination, array):
                 arrays[other] = memory.dense_copy(array, array.dtype, keep_last=True)
     return destinations
+
+
+def written_twice(first: str, second: str) -> ArgumentError:
+    """The error for two written arguments that overlap."""
+    return ArgumentError(f"{first} and {second} share memory, but both are written; pass separate arrays")
 
 
 def _from_integers(parameter: Parameter, value: Any) -> Array:

@@ -21,8 +21,9 @@ from rowmax_runtime.signature import Parameter, Shape
 
 # IREE lets an opaque element stand for any type of its width. The types were checked before.
 _OPAQUE = {size: getattr(rt.HalElementType, f"OPAQUE_{size * 8}") for size in (1, 2, 4, 8)}
-_UNSIGNED = {size: getattr(rt.HalElementType, f"UINT_{size * 8}") for size in (1, 2, 4, 8)}
 _BYTE = np.dtype(np.uint8)
+_VIEW_FROM_BYTES = 16384  # A smaller result is copied faster than its owner is made.
+_ANY_ACCESS = int(rt.MemoryAccess.ALL)  # The default forbids being the target of a copy.
 _STAGING_MEMORY = int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE)
 _STAGING_USAGE = int(rt.BufferUsage.TRANSFER_TARGET) | int(rt.BufferUsage.MAPPING_SCOPED)
 
@@ -39,10 +40,19 @@ class _Loan:
         tensor = dlpack.Tensor(ndim=1, code=1, bits=8, lanes=1, shape=ctypes.pointer(self.size))
         self.record = dlpack.ManagedTensor(tensor)
         self.reset_lock()
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        devices.keep_for_ever(self)
 
     def reset_lock(self) -> None:
         self.lock = threading.Lock()
+
+
+class _Mapping(devices.DeviceUser):
+    """The base of an array whose memory is in a device's pool."""
+
+    def __init__(self, device: Any, flat: Array) -> None:
+        super().__init__(device)
+        self.flat = flat
+        self.__array_interface__ = flat.__array_interface__
 
 
 _loan = _Loan()
@@ -57,7 +67,7 @@ def borrow(device: Any, address: int, shape: Shape, dtype: np.dtype[Any]) -> Any
         return _view(_spare(device), shape, dtype)
     with _loan.lock:
         _loan.record.tensor.data, _loan.size.value = address, size
-        flat = device.from_dlpack_capsule(dlpack.lend(_loan.record))
+        flat = device.from_dlpack_capsule(dlpack.lend(_loan.record), memory_access=_ANY_ACCESS)
     return _view(flat.get_buffer(), shape, dtype)
 
 
@@ -72,10 +82,14 @@ def upload(device: Any, array: Array) -> Any:
     return _view(buffer, array.shape, array.dtype)
 
 
-def mapped(view: Any, dtype: np.dtype[Any]) -> Array:
-    """A view of a buffer in host memory, which keeps the buffer alive."""
-    shape = tuple(view.shape)
-    return _as_array(view, shape, dtype) if math.prod(shape) else np.empty(shape, dtype)
+def mapped(device: Any, view: Any, dtype: np.dtype[Any]) -> Array:
+    """A buffer in host memory as an array: a view that keeps it alive, or a copy if it is small."""
+    shape, size = tuple(view.shape), view.byte_length
+    if not size:
+        return np.empty(shape, dtype)
+    if size < _VIEW_FROM_BYTES:
+        return _as_array(view, shape, dtype).copy()
+    return np.asarray(_Mapping(device, _as_array(view, (size,), _BYTE))).view(dtype).reshape(shape)
 
 
 def download(device: Any, view: Any, dtype: np.dtype[Any]) -> Array:
@@ -85,18 +99,19 @@ def download(device: Any, view: Any, dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
     source = view.get_buffer()
     staging = device.allocator.allocate_buffer(_STAGING_MEMORY, _STAGING_USAGE, source.byte_length())
-    done = device.create_semaphore(0)
-    device.queue_copy(source, staging, rt.HalFence.create_at(done, 0), rt.HalFence.create_at(done, 1))
-    rt.HalFence.create_at(done, 1).wait()
+    _copy(device, source, staging)
     return _as_array(staging, shape, dtype).copy()  # Pinned memory is too scarce to hand out.
 
 
-def offer(device: Any, view: Any, dtype: np.dtype[Any], place: tuple[int, int]) -> dlpack.Offer:
-    """A device buffer for a `from_dlpack`, whose tensor keeps the buffer alive."""
-    buffer = view.get_buffer() if math.prod(view.shape) else _spare(device)
-    # IREE exports no 8-bit floats, so the bits go out as integers and get their type afterwards.
-    bits = rt.HalBufferView(buffer, view.shape, _UNSIGNED[dtype.itemsize])
-    return dlpack.relabel(device.create_dlpack_capsule(bits, *place), dtype)
+def copy(device: Any, source: Any, target: Any) -> None:
+    """Copy between two buffer views of one size on a device, and wait."""
+    if source.byte_length:
+        _copy(device, source.get_buffer(), target.get_buffer())
+
+
+def same_buffer(first: Any, second: Any) -> bool:
+    """Whether two views are of one buffer, as when a function has updated its argument in place."""
+    return bool(first.get_buffer().ref == second.get_buffer().ref)
 
 
 def invoke(context: Any, function: Any, views: Sequence[Any], returned: Sequence[Parameter]) -> list[Any]:
@@ -120,6 +135,12 @@ def invoke(context: Any, function: Any, views: Sequence[Any], returned: Sequence
 def is_constant(view: Any) -> bool:
     """Whether a buffer is one of the module's constants, which a caller must not be able to change."""
     return bool(view.get_buffer().allowed_usage() & int(rt.BufferUsage.SHARING_IMMUTABLE))
+
+
+def _copy(device: Any, source: Any, target: Any) -> None:
+    done = device.create_semaphore(0)
+    device.queue_copy(source, target, rt.HalFence.create_at(done, 0), rt.HalFence.create_at(done, 1))
+    rt.HalFence.create_at(done, 1).wait()
 
 
 def _view(buffer: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:

@@ -5,6 +5,7 @@ To add a kind, write a function that turns its description into a `Check`, and l
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ def _pages(description: Description, signature: Signature) -> Check:
                 f"{lengths_name} needs room for {longest} keys, but a row of {name} has only "
                 f"{table.shape[-1]} pages of {size}"
             )
-        if longest <= 0 or _within(table[..., : -(-longest // size)], count):
+        if longest <= 0 or _all_below(table[..., : -(-longest // size)], count):
             return
         in_use = np.arange(table.shape[-1]) * size < lengths.astype(np.int64)[..., None] + added
         wrong = in_use & ((table < 0) | (table >= count))
@@ -111,9 +112,43 @@ def _indices(description: Description, signature: Signature) -> Check:
 
     def check(arrays: Sequence[Array], sizes: Sizes) -> None:
         indices, count = arrays[position], limit.value(sizes)
-        if not _within(indices, count):
+        if not _all_below(indices, count):
             element = _element(name, indices, ((indices < 0) | (indices >= count)).argmax())
             raise ArgumentError(f"{element}; it must be at least 0 and below {count}")
+
+    return check
+
+
+def _within(description: Description, signature: Signature) -> Check:
+    name, offsets_name = description["of"], description["offsets"]
+    position, spans = signature.positions[name], _sequence_lengths({"offsets": offsets_name}, signature)
+
+    def check(arrays: Sequence[Array], sizes: Sizes) -> None:
+        lengths = arrays[position].ravel().tolist()
+        for index, (length, span) in enumerate(zip(lengths, spans(arrays, sizes), strict=True)):
+            if length > span:
+                element = _element(name, arrays[position], index)
+                raise ArgumentError(f"{element}, but {offsets_name} gives that sequence only {span} tokens")
+
+    return check
+
+
+def _broadcasts(description: Description, signature: Signature) -> Check:
+    name, axis, exact = description["of"], description["axis"], "exactly" in description
+    position = signature.positions[name]
+    parameter = signature.arguments[position]
+    counts = _sequence_lengths(description["exactly" if exact else "at_least"], signature)
+
+    def check(arrays: Sequence[Array], sizes: Sizes) -> None:
+        shape = arrays[position].shape
+        size = parameter.padded(shape)[axis]
+        if size != 1:
+            needed = max(counts(arrays, sizes), default=0)
+            if size < needed or (exact and size != needed):
+                raise ArgumentError(
+                    f"{name} has shape {shape}; its axis {axis - len(parameter.dims)} must have size 1 or "
+                    f"{'' if exact else 'at least '}{needed}"
+                )
 
     return check
 
@@ -145,12 +180,12 @@ def _sequence_lengths(text: Any, signature: Signature) -> _Lengths:
         return lambda arrays, _: arrays[position].ravel().tolist()
     if isinstance(text, Mapping) and "offsets" in text:
         position = signature.positions[text["offsets"]]
-        return lambda arrays, _: np.diff(arrays[position].ravel()).tolist()
+        return lambda arrays, _: [end - start for start, end in pairwise(arrays[position].ravel().tolist())]
     dim = _dim(text, signature)
     return lambda _, sizes: [dim.value(sizes)]
 
 
-def _within(values: Array, limit: int) -> bool:
+def _all_below(values: Array, limit: int) -> bool:
     if values.size > 64:
         return bool(values.min() >= 0 and values.max() < limit)
     few = values.ravel().tolist()  # A NumPy reduction takes microseconds to start.
@@ -162,5 +197,7 @@ _KINDS: dict[str, Callable[[Description, Signature], Check]] = {
     "pages": _pages,
     "offsets": _offsets,
     "indices": _indices,
+    "within": _within,
+    "broadcasts": _broadcasts,
     "same_length": _same_length,
 }

@@ -6,6 +6,7 @@ import operator
 import os
 import re
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -23,6 +24,7 @@ _INLINE_COST = 1 << 20
 _SPIN_MICROSECONDS = 50
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 # Results and kernels may outlive the interpreter's shutdown, which the bindings would report as leaks.
 _binding.disable_leak_checker()
@@ -50,18 +52,41 @@ class Program:
         return function
 
     def context(self, device: Any) -> Any:
-        """The module's state on a device. One thread may use it at a time."""
+        """New state for the module on a device."""
         try:
             return rt.VmContext(_instance, [rt.create_hal_module(_instance, device), self._module])
         except (IndexError, RuntimeError, ValueError) as error:
             raise LoadError(f"the kernel cannot run on this device: {error}") from None
 
 
+class DeviceUser:
+    """Keeps a device open until all else that this object holds is gone.
+
+    IREE's buffers do not keep their device alive, and freeing one after its device is a crash.
+    """
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+
+    def __del__(self) -> None:
+        device = self.__dict__.get("device")
+        self.__dict__.clear()
+        del device
+
+
+class Session(DeviceUser):
+    """A module's state on the device that `find_device(*which)` gives. One thread may use it at a time."""
+
+    def __init__(self, program: Program, find_device: Callable[..., Any], *which: Any) -> None:
+        super().__init__(find_device(*which))
+        self.context = program.context(self.device)
+
+
 class Pool(Generic[T]):
     """Sessions that no thread is using.
 
-    Take `idle` once, pop from it (or `create`), and append to that same list afterwards: when the devices
-    change the list is replaced, so a session that was in use then is dropped.
+    A session goes back to the very list that it came from. When the devices change the list is replaced,
+    so one that was in use then is dropped.
     """
 
     def __init__(self, create: Callable[[], T]) -> None:
@@ -69,6 +94,23 @@ class Pool(Generic[T]):
         self.idle: list[T] = []
         with _lock:
             _pools.add(self)
+
+    def run(self, work: Callable[[T], R]) -> R:
+        """Lend a session to `work`, whose buffers are all freed before the session can be."""
+        idle = self.idle
+        try:
+            session = idle.pop()
+        except IndexError:
+            session = self.create()
+        try:
+            result = work(session)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            if isinstance(error, ArgumentError):  # After any other failure its state is in doubt.
+                idle.append(session)
+            raise
+        idle.append(session)
+        return result
 
 
 def set_num_threads(count: int) -> None:
@@ -125,7 +167,7 @@ def cpu(threaded: bool) -> Any:
 
 
 def gpu(driver_name: str, index: int) -> Any:
-    """A GPU. It stays open for good, since tensors that we returned may live in its memory."""
+    """A GPU. It is never closed, not even at exit, when a traceback may still hold its buffers."""
     name = f"{driver_name}:{index}"
     with _lock:
         if name not in _devices:
@@ -137,6 +179,7 @@ def gpu(driver_name: str, index: int) -> Any:
                 _devices[name] = driver.create_device(driver.query_available_devices()[index])
             except (RuntimeError, ValueError) as error:
                 raise LoadError(f"the device {name} cannot be opened: {error}") from None
+            keep_for_ever(_devices[name])
         return _devices[name]
 
 
@@ -155,6 +198,11 @@ def gpu_count(driver_name: str) -> int:
 def create_driver(name: str) -> Any:
     """A driver of our own. IREE's cached one would keep the first thread count for ever."""
     return _binding.create_hal_driver(name)
+
+
+def keep_for_ever(value: object) -> None:
+    """Stop an object from being destroyed, even when the interpreter shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def explain(error: Exception) -> Exception:
@@ -188,8 +236,7 @@ def _forget_parent() -> None:
     global _lock
     _lock = threading.RLock()
     # The devices' threads do not exist in a forked child, and destroying a device would wait for them.
-    orphans = [dict(_devices), [pool.idle for pool in _pools]]
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(orphans))
+    keep_for_ever([dict(_devices), [pool.idle for pool in _pools]])
     _devices.clear()
     for pool in _pools:
         pool.idle = []

@@ -37,15 +37,12 @@ class _Plan(NamedTuple):
     idle: bool  # There is nothing to write.
 
 
-class _Session:
+class _Session(devices.Session):
     """A context and its call frame, which stays filled in while the plan stays the same."""
 
-    __slots__ = ("context", "inputs", "outputs", "placeholders", "plan", "raw", "storage", "table")
-
     def __init__(self, program: devices.Program, threaded: bool, tensors: int, words: int) -> None:
-        device = devices.cpu(threaded)
-        self.context = program.context(device)
-        allocate = device.allocator.allocate_buffer
+        super().__init__(program, devices.cpu, threaded)
+        allocate = self.device.allocator.allocate_buffer
         self.placeholders = [
             allocate(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, _PLACEHOLDER_BYTES).ref
             for _ in range(tensors)
@@ -178,7 +175,7 @@ class DirectEntry:
             results.append(allocate(shape, dtype))
         if plan.idle:
             return results
-        pool = self._pools[plan.threaded]
+        pool = self._pools[plan.threaded]  # This is Pool.run, written out to save two calls.
         idle = pool.idle
         try:
             session = idle.pop()

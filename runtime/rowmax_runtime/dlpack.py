@@ -10,10 +10,9 @@ from rowmax_runtime.errors import ArgumentTypeError
 
 CPU, CUDA, ROCM = 1, 2, 10
 HOST_DEVICES = (CPU, 3, 11)  # With the pinned host memory of CUDA and ROCm.
-_UNSIGNED = 1
 _CODES = {
     0: (np.int8, np.int16, np.int32, np.int64),
-    _UNSIGNED: (np.uint8, np.uint16, np.uint32, np.uint64),
+    1: (np.uint8, np.uint16, np.uint32, np.uint64),
     2: (np.float16, np.float32, np.float64),
     4: (ml_dtypes.bfloat16,),
     5: (np.complex64, np.complex128),
@@ -24,10 +23,12 @@ _CODES = {
     13: (ml_dtypes.float8_e5m2fnuz,),
 }
 _CODE_OF = {np.dtype(kind): code for code, kinds in _CODES.items() for kind in kinds}
-_DTYPE_OF = {(code, dtype.itemsize * 8): dtype for dtype, code in _CODE_OF.items()}
+_DTYPE_OF: dict[tuple[int, int], np.dtype[Any]] = {
+    (code, dtype.itemsize * 8): dtype for dtype, code in _CODE_OF.items()
+}
 # DLManagedTensorVersioned has a version, a context, a deleter and flags before its tensor.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
-LEGACY_NAME = b"dltensor"
+_LEGACY_NAME = b"dltensor"
 
 
 class Tensor(ctypes.Structure):
@@ -70,10 +71,8 @@ class Offer:
         self._capsule = capsule
         tensor = tensor_in(capsule)
         self._device = tensor.device_type, tensor.device_id
-        self.address: int = tensor.data + tensor.byte_offset
 
     def __dlpack__(self, **options: Any) -> Any:
-        # What we offer is complete, so the consumer's stream has nothing to wait for.
         return self._capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -99,7 +98,7 @@ def tensor_in(capsule: Any) -> Tensor:
 
 def lend(managed: ManagedTensor) -> Any:
     """A capsule that owns nothing."""
-    return _new(ctypes.addressof(managed), LEGACY_NAME, None)
+    return _new(ctypes.addressof(managed), _LEGACY_NAME, None)
 
 
 def dtype_of(tensor: Tensor, name: str) -> np.dtype[Any]:

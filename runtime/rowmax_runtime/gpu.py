@@ -1,56 +1,20 @@
 """Calls a kernel on a GPU. Host arrays are copied there and back; device tensors stay where they are."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from rowmax_runtime import arguments, arrays, buffers, devices, dlpack, memory, plain, streams
+import numpy as np
+
+from rowmax_runtime import arguments, arrays, buffers, devices, dlpack, plain, streams
 from rowmax_runtime.arrays import Array
 from rowmax_runtime.checks import Check
-from rowmax_runtime.errors import ArgumentError, ArgumentTypeError, LoadError
-from rowmax_runtime.signature import Parameter, Shape, Signature, Sizes
+from rowmax_runtime.device_tensor import DeviceTensor
+from rowmax_runtime.errors import ArgumentError, LoadError
+from rowmax_runtime.signature import Parameter, Signature, Sizes
 
 DEVICE_TYPES = {"cuda": dlpack.CUDA, "hip": dlpack.ROCM}
-
-
-class _DeviceTensor:
-    """Another library's tensor in device memory, which is alive as long as this is."""
-
-    def __init__(self, value: Any, name: str, driver: str) -> None:
-        self.value = arrays.without_grad(value, name) if arrays.is_torch(value) else value
-        self.name, self.driver = name, driver
-        self._capsule = dlpack.export(self.value, name, stream=streams.DEFAULT_STREAM[driver])
-        tensor = dlpack.tensor_in(self._capsule)
-        self.dtype = dlpack.dtype_of(tensor, name)
-        self.address: int = tensor.data + tensor.byte_offset
-        self.shape: Shape = tuple(tensor.shape[: tensor.ndim])
-        if tensor.strides:
-            self.strides: Shape = tuple(step * self.dtype.itemsize for step in tensor.strides[: tensor.ndim])
-        else:
-            self.strides = memory.contiguous_strides(self.shape, self.dtype.itemsize)
-
-    def packed(self, shape: Shape) -> "_DeviceTensor":
-        """The leading `shape` of this tensor, contiguous and aligned. Its library makes any copy."""
-        shape = shape[len(shape) - len(self.shape) :]
-        tensor = self
-        if shape != self.shape:
-            tensor = _DeviceTensor(self.value[tuple(map(slice, shape))], self.name, self.driver)
-        if tensor._is_packed():
-            return tensor
-        library = arrays.namespace(tensor.value)
-        if library is not None:
-            flat = library.asarray(library.reshape(tensor.value, (-1,)), copy=True)
-            tensor = _DeviceTensor(library.reshape(flat, shape), self.name, self.driver)
-        if not tensor._is_packed():
-            raise ArgumentError(
-                f"{self.name} is not contiguous and aligned to {memory.ALIGNMENT} bytes, and its library "
-                "makes no such copy; pass one"
-            )
-        return tensor
-
-    def _is_packed(self) -> bool:
-        contiguous = memory.is_contiguous(self.shape, self.strides, self.dtype.itemsize)
-        return 0 in self.shape or (contiguous and self.address % memory.ALIGNMENT == 0)
 
 
 class GpuEntry:
@@ -62,7 +26,7 @@ class GpuEntry:
         self._signature, self._checks, self._driver = signature, checks, driver
         self._function, self._returned = program.function(signature.function), plain.returned_by(signature)
         self._pools = [
-            devices.Pool(functools.partial(plain.open_session, program, devices.gpu, driver, index))
+            devices.Pool(functools.partial(devices.Session, program, devices.gpu, driver, index))
             for index in range(devices.gpu_count(driver))
         ]
         failure = LoadError(f"the {driver} driver finds no device")
@@ -94,6 +58,10 @@ class GpuEntry:
                 raise ArgumentError(
                     f"{name} is on {arrays.device_name(place[0])}; this kernel needs {wanted}"
                 )
+            if place[1] >= len(self._pools):
+                raise ArgumentError(
+                    f"{name} is on device {place[1]}, but the driver finds {len(self._pools)}"
+                )
             first = first or (name, place[1])
             if place[1] != first[1]:
                 raise ArgumentError(
@@ -102,16 +70,9 @@ class GpuEntry:
         return None if first is None else first[1]
 
     def _invoke(self, index: int, views: list[Any]) -> list[Any]:
-        pool = self._pools[index]
-        idle = pool.idle
-        try:
-            session = idle.pop()
-        except IndexError:
-            session = pool.create()
-        try:
-            return buffers.invoke(session[1], self._function, views, self._returned)
-        finally:
-            idle.append(session)
+        return self._pools[index].run(
+            lambda session: buffers.invoke(session.context, self._function, views, self._returned)
+        )
 
     def _run_on_copies(self, inputs: list[Array], sizes: Sizes) -> list[Array]:
         device = devices.gpu(self._driver, self._default_index)
@@ -121,7 +82,6 @@ class GpuEntry:
 
     def _run_on_device(self, values: Sequence[Any], out: Any, index: int) -> list[Any]:
         signature, device = self._signature, devices.gpu(self._driver, index)
-        place = DEVICE_TYPES[self._driver], index
         tensors: list[Any] = [
             self._accept(parameter, value, index)
             for parameter, value in zip(signature.arguments, values, strict=True)
@@ -135,58 +95,74 @@ class GpuEntry:
         for check in self._checks:
             check(tensors, sizes)
 
-        views = []
-        for position, parameter in enumerate(signature.arguments):
-            tensor = tensors[position]
-            if isinstance(tensor, _DeviceTensor):
-                shape, _ = parameter.collapsed(tensor.shape, tensor.strides)
-                tensors[position] = tensor = tensor.packed(shape)
-                views.append(buffers.borrow(device, tensor.address, shape, tensor.dtype))
-            else:
-                views.append(buffers.upload(device, plain.compact(parameter, tensor)))
+        views = self._views(device, tensors)
         streams.wait_for_producers(self._driver, index)
         outputs = self._invoke(index, views)
-        lent = {tensor.address for tensor in tensors if isinstance(tensor, _DeviceTensor)}
-
-        def fetch(position: int, model: Any) -> Any:
-            """An output as the kind of array that `model` is, and where that is."""
-            view, dtype = outputs[position], self._returned[position].dtype
-            if arrays.device_of(model) is None:
-                return buffers.download(device, view, dtype)
-            library = arrays.namespace(model)
-            if library is None:
-                raise ArgumentTypeError(
-                    f"a {type(model).__name__} has no __array_namespace__ to make results with"
-                )
-            offer = buffers.offer(device, view, dtype, place)
-            is_argument = offer.address in lent and position < len(signature.results)
-            tensor = library.from_dlpack(offer)
-            return library.asarray(tensor, copy=True) if is_argument else tensor
-
-        def store(destination: Any, position: int) -> None:
-            value = destination.value if isinstance(destination, _DeviceTensor) else destination
-            update = fetch(position, value)
-            if isinstance(destination, _DeviceTensor):
-                source = _DeviceTensor(update, destination.name, self._driver)
-                if (source.address, source.strides) == (destination.address, destination.strides):
-                    return
-            value[...] = update
 
         count = len(signature.results)
-        results = [out if i == 0 and target is not None else fetch(i, values[0]) for i in range(count)]
-        for position, destination in enumerate(written, count):
-            store(destination, position)
         if target is not None:
             arguments.check_out(signature, target.dtype, target.shape, tuple(outputs[0].shape))
-            store(target, 0)
-        # The library's copies read buffers that IREE is about to reuse.
-        streams.wait_for_producers(self._driver, index)
+        model = None
+        if values and arrays.device_of(values[0]):
+            model = DeviceTensor(values[0], signature.arguments[0].name, self._driver)
+        results = []
+        for position, view in enumerate(outputs[:count]):
+            dtype = signature.results[position].dtype
+            if position == 0 and target is not None:
+                results.append(out)
+            elif model is None:
+                results.append(buffers.download(device, view, dtype))
+            else:
+                # IREE's CUDA driver cannot export its own allocations, hence a copy on the device.
+                result = model.new(tuple(view.shape), dtype)
+                self._store(index, view, result)
+                results.append(result.value)
+        for position, destination, view in zip(signature.written, written, outputs[count:], strict=True):
+            lent = isinstance(destination, DeviceTensor) and destination.is_packed
+            if not (lent and buffers.same_buffer(view, views[position])):
+                self._store(index, view, destination)
+        if target is not None:
+            self._store(index, outputs[0], target)
         return results
+
+    def _views(self, device: Any, tensors: list[Any]) -> list[Any]:
+        """Buffer views of the arguments. `tensors` takes the copies that were needed, to keep them alive."""
+        parameters = self._signature.arguments
+        shapes = [p.collapsed(t.shape, t.strides)[0] for p, t in zip(parameters, tensors, strict=True)]
+        resident = [position for position, tensor in enumerate(tensors) if isinstance(tensor, DeviceTensor)]
+        for position in resident:
+            tensors[position] = tensors[position].packed(shapes[position])
+        for position, other in itertools.permutations(resident, 2):
+            if parameters[position].written and tensors[position].overlaps(tensors[other]):
+                if parameters[other].written:
+                    raise arguments.written_twice(parameters[position].name, parameters[other].name)
+                tensors[other] = tensors[other].copy()
+        return [
+            buffers.borrow(device, tensor.address, shape, tensor.dtype)
+            if isinstance(tensor, DeviceTensor)
+            else buffers.upload(device, plain.compact(parameter, tensor))
+            for parameter, tensor, shape in zip(parameters, tensors, shapes, strict=True)
+        ]
+
+    def _store(self, index: int, view: Any, destination: Any) -> None:
+        device = devices.gpu(self._driver, index)
+        if not isinstance(destination, DeviceTensor):
+            dtype = np.dtype(destination.dtype.name)  # In this machine's byte order.
+            destination[...] = buffers.download(device, view, dtype).reshape(destination.shape)
+        elif destination.is_packed:
+            # Memory that a library has just handed out may still be in use on its stream.
+            streams.wait_for_producers(self._driver, index)
+            lent = buffers.borrow(device, destination.address, destination.shape, destination.dtype)
+            buffers.copy(device, view, lent)
+        else:
+            update = destination.new(destination.shape, destination.dtype)
+            self._store(index, view, update)
+            destination.value[...] = update.value
 
     def _accept(self, parameter: Parameter, value: Any, index: int) -> Any:
         if arrays.device_of(value) is None:
             return arguments.accept(parameter, value)
-        tensor = _DeviceTensor(value, parameter.name, self._driver)
+        tensor = DeviceTensor(value, parameter.name, self._driver)
         if parameter.dtype in arguments.INDEX_TYPES and not parameter.written:
             # Lengths, offsets and page ids are checked on the host.
             tensor, device = tensor.packed(tensor.shape), devices.gpu(self._driver, index)
@@ -200,6 +176,6 @@ class GpuEntry:
     def _destination(self, value: Any, name: str) -> Any:
         if arrays.device_of(value) is None:
             return arguments.writable(value, name)
-        tensor = _DeviceTensor(value, name, self._driver)
+        tensor = DeviceTensor(value, name, self._driver)
         arguments.require_distinct_elements(name, tensor.shape, tensor.strides, tensor.dtype.itemsize)
         return tensor

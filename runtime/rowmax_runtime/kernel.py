@@ -56,10 +56,12 @@ class Kernel:
         if named or len(given) != self._count:
             values = arguments.gather(self._signature, self._defaults, given, named)
         results = self._entry(values, out)
-        if values and type(values[0]) is not np.ndarray:
-            results = [like(item, values[0]) if type(item) is np.ndarray else item for item in results]
         if out is not None:
             results[0] = out
+        if values and type(values[0]) is not np.ndarray:
+            for index, result in enumerate(results):
+                if type(result) is np.ndarray and result is not out:
+                    results[index] = like(result, values[0])
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def __repr__(self) -> str:

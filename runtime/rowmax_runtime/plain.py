@@ -61,12 +61,6 @@ def returned_by(signature: Signature) -> list[Parameter]:
     return [*signature.results, *(signature.arguments[index] for index in signature.written)]
 
 
-def open_session(program: devices.Program, find_device: Callable[..., Any], *which: Any) -> tuple[Any, Any]:
-    """A device and a context on it."""
-    device = find_device(*which)
-    return device, program.context(device)
-
-
 class CpuExecutor:
     """Runs the plain function on this machine's CPU, on the arrays' own memory."""
 
@@ -74,7 +68,7 @@ class CpuExecutor:
         self._signature, self._returned = signature, returned_by(signature)
         self._function = program.function(signature.function)
         self._pools = [
-            devices.Pool(functools.partial(open_session, program, devices.cpu, threaded))
+            devices.Pool(functools.partial(devices.Session, program, devices.cpu, threaded))
             for threaded in (False, True)
         ]
         first = self._pools[signature.work is None]
@@ -83,21 +77,18 @@ class CpuExecutor:
     def __call__(self, inputs: list[Array], sizes: Sizes) -> list[Array]:
         input_bytes = sum(array.nbytes for array in inputs)
         pool = self._pools[devices.deserves_threads(self._signature, sizes, input_bytes)]
-        idle = pool.idle
-        try:
-            device, context = idle.pop()
-        except IndexError:
-            device, context = pool.create()
-        try:
-            views = [buffers.borrow(device, address_of(array), array.shape, array.dtype) for array in inputs]
-            outputs = buffers.invoke(context, self._function, views, self._returned)
-        finally:
-            idle.append((device, context))
+        return pool.run(lambda session: self._run(session, inputs))
+
+    def _run(self, session: devices.Session, inputs: list[Array]) -> list[Array]:
+        device = session.device
+        views = [buffers.borrow(device, address_of(array), array.shape, array.dtype) for array in inputs]
+        outputs = buffers.invoke(session.context, self._function, views, self._returned)
         arrays: list[Array] = []
         for view, parameter in zip(outputs, self._returned, strict=True):
-            array = buffers.mapped(view, parameter.dtype)
+            array = buffers.mapped(device, view, parameter.dtype)
             # A function may return its argument, a constant, or one tensor twice.
-            shared = any(np.may_share_memory(array, other) for other in inputs + arrays)
-            is_result = len(arrays) < len(self._signature.results)
-            arrays.append(array.copy() if is_result and (shared or buffers.is_constant(view)) else array)
+            if len(arrays) < len(self._signature.results) and array.base is not None:
+                shared = any(np.may_share_memory(array, other) for other in inputs + arrays)
+                array = array.copy() if shared or buffers.is_constant(view) else array
+            arrays.append(array)
         return arrays
