@@ -1,0 +1,122 @@
+"""The inner loops of a matrix product: some rows, read in place, times one packed panel of columns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from rowmax.codegen.cpu.microkernel import as_rows, outer_product
+from rowmax.codegen.cpu.vectors import splat, tree
+from rowmax.ir.control import branch, each, loop
+from rowmax.ir.memory import Pointer
+from rowmax.ir.value import Integer, Value, as_value, ceil_div, minimum, select
+from rowmax.target import Target
+
+RowPointers = Callable[[Value], Pointer]
+"""Where each row of a block starts."""
+
+_UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """Memory to ask for while multiplying: `step` more bytes with each element of the depth."""
+
+    address: Value
+    step: Value
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    """The sums that stay in registers: up to `rows` rows of `vectors` vectors."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @classmethod
+    def of(cls, target: Target) -> Self:
+        # More rows would need more address registers than x86 has.
+        return cls(6, target.registers // 8, target.lanes)
+
+    @property
+    def columns(self) -> int:
+        """The width of a panel."""
+        return self.vectors * self.lanes
+
+    def cover(self, rows: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """A loop over tiles: (number, first row, height). Heights are even, since a low tile is slow."""
+        count = ceil_div(rows, self.rows)
+        least, taller = rows // count, rows % count
+        for number in each(0, count):
+            yield number, number * least + minimum(number, taller), least + (number < taller).to("int64")
+
+    def multiply(
+        self,
+        left: RowPointers,
+        panel: Pointer,
+        depth: Integer,
+        sums: RowPointers,
+        rows: tuple[Value, Value],
+        *,
+        is_fresh: Value | None = None,
+        ahead: Ahead | None = None,
+    ) -> None:
+        """`sums = left @ panel` for the rows (first, height), or `+=` where `is_fresh` is false.
+
+        The panel is [depth, columns] and dense. The left side and the sums are f32.
+        """
+        first, height = rows
+
+        def of_height(count: int) -> list[Value]:
+            places = [first + row for row in range(count)]
+            totals = self._sums([left(place) for place in places], panel, depth, ahead)
+            for place, row in zip(places, as_rows(totals, self.vectors), strict=True):
+                start = sums(place)
+                for number, total in enumerate(row):
+                    to = start + number * self.lanes
+                    to.store(
+                        total if is_fresh is None else select(is_fresh, total, total + to.load(self.lanes))
+                    )
+            return []
+
+        def up_to(count: int) -> list[Value]:
+            if count == 1:
+                return of_height(1)
+            return branch(height.eq(count), [], lambda: of_height(count), lambda: up_to(count - 1))
+
+        up_to(self.rows)
+
+    def _sums(
+        self, left: Sequence[Pointer], panel: Pointer, depth: Integer, ahead: Ahead | None
+    ) -> list[Value]:
+        # A low tile keeps several sets of sums, or each multiply-add would wait for the one before.
+        sets, area = min(self.rows // len(left), 2), len(left) * self.vectors
+
+        def steps(count: int) -> Callable[[Value, list[Value]], list[Value]]:
+            def body(start: Value, state: list[Value]) -> list[Value]:
+                parts, rows = as_rows(state, area), [row + start for row in left]
+                right = panel + start * self.columns
+                for k in range(count):
+                    if ahead:
+                        Pointer.at(ahead.address + (start + k) * ahead.step, "int8").prefetch(2)
+                    loads = [right + (k * self.vectors + n) * self.lanes for n in range(self.vectors)]
+                    vectors = [pointer.load(self.lanes) for pointer in loads]
+                    parts[k % sets] = outer_product(parts[k % sets], [row + k for row in rows], vectors)
+                return [value for part in parts for value in part]
+
+            return body
+
+        unroll = _UNROLL if len(left) == self.rows else 2
+        whole = depth - depth % unroll
+        state = loop(0, whole, unroll, [splat(0.0, self.lanes)] * (sets * area), steps(unroll))
+        state = loop(whole, depth, 1, state, steps(1))
+        return [tree(Value.__add__, state[place::area]) for place in range(area)]
+
+
+def share(total: Integer, parts: Value, number: Value, unit: int = 1) -> tuple[Value, Value]:
+    """The start and the length of one of `parts` even shares of `total`. They start at multiples of `unit`."""
+    units = ceil_div(as_value(total), unit)
+    start = number * units // parts * unit
+    return start, minimum((number + 1) * units // parts * unit, total) - start
