@@ -225,7 +225,11 @@ def _run(
 
 def _compile(mlir: str, arguments: Sequence[str], folder: str | None = None) -> bytes:
     _compiled.append(None)
-    done = _run(mlir, arguments, folder)
+    # The input is always verified. Verifying again after each of IREE's passes takes a quarter of the time,
+    # so that is done only for a dump, and to explain a failure.
+    done = _run(mlir, [*arguments, f"--verify={str(folder is not None).lower()}"], folder)
+    if done.returncode and folder is None:
+        done = _run(mlir, arguments)
     if done.returncode or not done.stdout:
         problem = f"crashed with signal {-done.returncode}" if done.returncode < 0 else "failed"
         raise _failure(problem, done.stderr, mlir, arguments)

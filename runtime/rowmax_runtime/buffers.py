@@ -14,7 +14,7 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from rowmax_runtime import devices, dlpack
+from rowmax_runtime import devices, dlpack, invocation
 from rowmax_runtime.arrays import Array
 from rowmax_runtime.errors import RowmaxError
 from rowmax_runtime.signature import Parameter, Shape
@@ -119,10 +119,7 @@ def invoke(context: Any, function: Any, views: Sequence[Any], returned: Sequence
     inputs, outputs = rt.VmVariantList(len(views)), rt.VmVariantList(len(returned))
     for view in views:
         inputs.push_ref(view)
-    try:
-        context.invoke(function, inputs, outputs)
-    except (IndexError, RuntimeError, ValueError) as error:
-        raise devices.explain(error) from None
+    invocation.invoke(context, function, inputs, outputs)
     if len(outputs) != len(returned):
         raise RowmaxError(f"the kernel returned {len(outputs)} tensors; its signature has {len(returned)}")
     results = [outputs.get_as_object(index, rt.HalBufferView) for index in range(len(returned))]

@@ -14,14 +14,12 @@ from typing import Any, Generic, TypeVar
 import iree.runtime as rt
 from iree.runtime import _binding
 
-from rowmax_runtime.errors import ArgumentError, ArgumentTypeError, LoadError, RowmaxError
+from rowmax_runtime.errors import ArgumentError, ArgumentTypeError, LoadError
 from rowmax_runtime.signature import Signature, Sizes
 
 MAX_THREADS = 64  # The most workers that one of IREE's executors has.
 # Waking the workers costs about as much as this many multiply-adds, or bytes read from memory, on one core.
-_INLINE_COST = 1 << 20
-# Long enough to bridge the dispatches of one call and back-to-back calls; then a worker sleeps.
-_SPIN_MICROSECONDS = 50
+_INLINE_COST = 4 << 20
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -89,8 +87,8 @@ class Pool(Generic[T]):
     so one that was in use then is dropped.
     """
 
-    def __init__(self, create: Callable[[], T]) -> None:
-        self.create = create
+    def __init__(self, create: Callable[[], T], threaded: bool = False) -> None:
+        self.create, self.threaded = create, threaded
         self.idle: list[T] = []
         with _lock:
             _pools.add(self)
@@ -126,7 +124,8 @@ def set_num_threads(count: int) -> None:
             _threads = count
             _devices.pop("local-task", None)
             for pool in _pools:
-                pool.idle = []
+                if pool.threaded:
+                    pool.idle = []
 
 
 def get_num_threads() -> int:
@@ -157,12 +156,13 @@ def cpu(threaded: bool) -> Any:
     with _lock:
         name = "local-task" if threaded and get_num_threads() > 1 else "local-sync"
         if name not in _devices:
-            # A group count, unlike the default topology, leaves the workers unpinned.
-            _set_task_flags(get_num_threads() if threaded else 1, _SPIN_MICROSECONDS)
+            # A group count, unlike the default topology, leaves the workers unpinned. They do not spin:
+            # with a worker on every core, that only keeps the caller from running.
+            _binding.parse_flags(f"--task_topology_group_count={get_num_threads() if threaded else 1}")
             try:
                 _devices[name] = create_driver(name).create_default_device()
             finally:
-                _set_task_flags(0, 0)  # The flags are global, and others may use IREE too.
+                _binding.parse_flags("--task_topology_group_count=0")  # Others may use IREE too.
         return _devices[name]
 
 
@@ -203,22 +203,6 @@ def create_driver(name: str) -> Any:
 def keep_for_ever(value: object) -> None:
     """Stop an object from being destroyed, even when the interpreter shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-
-
-def explain(error: Exception) -> Exception:
-    """Our error for one that IREE raised during a call."""
-    text = str(error)
-    if failed := re.search(r"FAILED_PRECONDITION; (.*?)(; while invoking|;\s*\n|;\s*$|$)", text, re.DOTALL):
-        return ArgumentError(failed[1])
-    if "RESOURCE_EXHAUSTED" in text:
-        return MemoryError(f"the kernel ran out of memory: {text}")
-    if "INVALID_ARGUMENT" in text:
-        return ArgumentError(f"the kernel refused its arguments: {text}")
-    return RowmaxError(f"the kernel failed: {text}")
-
-
-def _set_task_flags(workers: int, spin: int) -> None:
-    _binding.parse_flags(f"--task_topology_group_count={workers}", f"--task_worker_spin_us={spin}")
 
 
 def _usable_cores() -> int:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import iree.runtime as rt
 import numpy as np
 
-from rowmax_runtime import arguments, devices, memory
+from rowmax_runtime import arguments, devices, invocation, memory
 from rowmax_runtime.arrays import Array, address_of
 from rowmax_runtime.checks import Check
 from rowmax_runtime.signature import Shape, Signature, Sizes
@@ -80,7 +80,7 @@ class DirectEntry:
             words += max(len(tensor.dims), 1)
         self._pack = struct.Struct(f"{words}q").pack
         self._pools = [
-            devices.Pool(functools.partial(_Session, program, threaded, len(self._slots), words))
+            devices.Pool(functools.partial(_Session, program, threaded, len(self._slots), words), threaded)
             for threaded in (False, True)
         ]
         self._pools[False].idle.append(self._pools[False].create())  # So that `load` meets any failure.
@@ -146,7 +146,9 @@ class DirectEntry:
         input_bytes = 0
         for index, parameter in enumerate(signature.arguments):
             array = arrays[index]
-            shape, strides = parameter.collapsed(array.shape, array.strides)
+            shape, strides = array.shape, array.strides
+            if parameter.rank_is_free or parameter.broadcast_axes:
+                shape, strides = parameter.collapsed(shape, strides)
             if shape and strides[-1] != array.itemsize and shape[-1] > 1 and array.size:
                 scattered.append(index)
             table += (0, *strides[:-1])
@@ -154,7 +156,7 @@ class DirectEntry:
                 dynamic_sizes.append(shape[axis])
             input_bytes += array.nbytes
         results: list[tuple[Callable[[Shape, Any], Array], Shape, np.dtype[Any]]] = []
-        idle = not any(arrays[index].size for index in signature.written)
+        idle = not (signature.written and any(arrays[index].size for index in signature.written))
         for index, shape in enumerate(signature.result_shapes(sizes)):
             dtype = signature.results[index].dtype
             if index == 0 and out is not None and out.ndim == len(shape):
@@ -186,9 +188,6 @@ class DirectEntry:
         table = session.table
         for slot, array in zip(self._slots, arrays + results):  # noqa: B905
             table[slot] = address_of(array)
-        try:
-            session.context.invoke(self._function, session.inputs, session.outputs)
-        except (IndexError, RuntimeError, ValueError) as error:
-            raise devices.explain(error) from None
+        invocation.invoke(session.context, self._function, session.inputs, session.outputs)
         idle.append(session)
         return results

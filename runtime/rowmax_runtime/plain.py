@@ -68,7 +68,7 @@ class CpuExecutor:
         self._signature, self._returned = signature, returned_by(signature)
         self._function = program.function(signature.function)
         self._pools = [
-            devices.Pool(functools.partial(devices.Session, program, devices.cpu, threaded))
+            devices.Pool(functools.partial(devices.Session, program, devices.cpu, threaded), threaded)
             for threaded in (False, True)
         ]
         first = self._pools[signature.work is None]

@@ -75,8 +75,6 @@ class Parameter:
 
     def collapsed(self, shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
         """Shape and strides at full rank, in which each axis that is and may be broadcast has size 1."""
-        if not self.rank_is_free and not self.broadcast_axes:
-            return shape, strides
         sizes = list(self.padded(shape))
         steps = [0] * (len(sizes) - len(shape)) + list(strides)
         if 0 not in sizes:  # An empty array's strides mean nothing.

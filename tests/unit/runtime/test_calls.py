@@ -95,7 +95,7 @@ def test_a_broadcast_argument_may_have_ones_and_a_lower_rank(add, shape):
 
 
 def test_a_large_call_runs_on_the_workers_and_is_aligned(add):
-    x = normal(700, 900)
+    x = normal(1000, 900)
     result = add(x, x[0])
     assert_array_equal(result, x + x[0])
     assert result.ctypes.data % 64 == 0

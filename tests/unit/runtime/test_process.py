@@ -16,7 +16,7 @@ from rowmax_runtime import ArgumentError, ArgumentTypeError
 PRELUDE = """
 import os, sys, numpy as np, rowmax_runtime as runtime
 direct, plain = map(runtime.load, ["direct.vmfb", "plain.vmfb"])
-small, large = np.ones((2, 3), "f4"), np.ones((600, 600), "f4")
+small, large = np.ones((2, 3), "f4"), np.ones((1000, 1000), "f4")
 def works():
     return all((kernel(x, x) == 2).all() for kernel in (direct, plain) for x in (small, large))
 def threads():
@@ -63,7 +63,7 @@ def test_threads_call_one_kernel_while_the_count_changes(entry, restore_threads)
 
     def work(seed):
         for step in range(60):
-            x = normal(*((400, 600) if step % 15 == 0 else (1 + seed, 1 + step)), seed=seed)
+            x = normal(*((900, 1000) if step % 20 == 0 else (1 + seed, 1 + step)), seed=seed)
             assert_array_equal(add(x, x[0]), x + x[0])
             if step % 10 == seed:
                 rowmax_runtime.set_num_threads(1 + (seed + step // 10) % 3)
@@ -104,7 +104,7 @@ def test_results_and_errors_outlive_the_threads_that_made_them(run):
             runtime.set_num_threads(count)
             kept = [plain(large), direct(large)]
             try:
-                plain(np.ones((13013, 30), "f4"))
+                plain(np.ones((13013, 80), "f4"))
             except runtime.ArgumentError as error:
                 kept += [error, kept]
             runtime.set_num_threads(1)
@@ -139,6 +139,22 @@ def test_a_forked_child_runs_the_parents_kernels_and_exits(run):
         print(os.wait()[1], works())
     """
     assert run(script) == ["0", "True"]
+
+
+def test_exit_is_silent_while_daemon_threads_call(run):
+    script = """
+        import threading
+        started = threading.Barrier(4)
+        def loop(kernel, x):
+            started.wait()
+            while True:
+                kernel(x, x)
+        for arguments in (direct, small), (direct, large), (plain, large):
+            threading.Thread(target=loop, args=arguments, daemon=True).start()
+        started.wait()
+        print(works())
+    """
+    assert run(script) == ["True"]
 
 
 @linux
