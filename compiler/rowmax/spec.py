@@ -17,7 +17,16 @@ from rowmax.trace.expr import MAX_EXTENT
 MAX_HEAD_DIM = 576
 FLOATS = ("float32", "float16", "bfloat16")
 FLOATS_8 = ("float8_e4m3fn", "float8_e4m3fnuz")
-_SHORT_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i8": "int8"}
+LAYOUTS = ("bhsd", "bshd")
+_SHORT_NAMES = {
+    **dict.fromkeys(("f32", "fp32"), "float32"),
+    **dict.fromkeys(("f16", "fp16", "half"), "float16"),
+    "bf16": "bfloat16",
+    "i8": "int8",
+    "i1": "bool",
+    "f8e4m3fn": "float8_e4m3fn",
+    "f8e4m3fnuz": "float8_e4m3fnuz",
+}
 _LARGEST_F32 = float(np.finfo(np.float32).max)
 
 
@@ -76,6 +85,8 @@ class AttentionSpec:
             raise ArgumentError(f"q is {self.dtype}, so out_dtype is needed: one of {', '.join(FLOATS)}")
         out = self.dtype if self.out_dtype is None else self.out_dtype
         self._set("out_dtype", dtype_name(out, "out_dtype", FLOATS))
+        if isinstance(self.mask, bool):
+            self._set("mask", "bool" if self.mask else None)
         if self.mask is not None:
             self._set("mask", dtype_name(self.mask, "mask", ("bool", *FLOATS)))
         for name in ("kv_lengths", "sinks", "return_lse", "k_scale", "v_scale"):
@@ -105,7 +116,7 @@ class AttentionSpec:
 
     def _settle_form(self) -> None:
         one_of(self.form, "form", ("dense", "paged", "varlen"))
-        one_of(self.layout, "layout", ("bhsd", "bshd"))
+        one_of(self.layout, "layout", LAYOUTS)
         if self.form == "paged":
             self._set("kv_lengths", True)
         elif self.page_size is not None:
@@ -128,13 +139,30 @@ class AttentionSpec:
             if self.softcap < np.finfo(np.float32).tiny:
                 raise ArgumentError(f"softcap is {self.softcap}; it must be positive, or None for no cap")
         if self.window is not None:
-            if not isinstance(self.window, tuple | list) or len(self.window) != 2:
-                raise ArgumentTypeError(f"window is {self.window!r}; it must be a pair (left, right)")
-            sides = (n if n is None else whole_number(n, "a side of window", 0) for n in self.window)
-            self._set("window", tuple(None if n is None or n >= 2 * MAX_EXTENT else n for n in sides))
+            self._set("window", window_sides(self.window))
         for name in ("score_mod", "mask_mod"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise ArgumentTypeError(f"{name} is a {type(getattr(self, name)).__name__}, not a function")
+
+
+def window_sides(window: Any) -> tuple[int | None, int | None] | None:
+    """A window's one spelling. A side that no key can lie beyond is open, and an open window is None."""
+    sides = window.tolist() if hasattr(window, "tolist") else window
+    if not isinstance(sides, (tuple, list)) or len(sides) != 2:
+        raise ArgumentTypeError(f"window is {window!r}; it must be a pair (left, right), with None for open")
+    left, right = map(_window_side, sides)
+    return None if left is right is None else (left, right)
+
+
+def _window_side(side: Any) -> int | None:
+    if side is None or (type(side) is int and 0 <= side < 2 * MAX_EXTENT):
+        return side
+    if isinstance(side, numbers.Real) and side < 0:
+        raise ArgumentError(f"a side of window is {side}; it must be at least 0, or None to leave it open")
+    if isinstance(side, float) and side == math.inf:
+        return None
+    keys = whole_number(side, "a side of window", 0)
+    return keys if keys < 2 * MAX_EXTENT else None
 
 
 def require_same_length(queries: object, keys: object) -> None:
@@ -150,13 +178,14 @@ def dtype_name(dtype: Any, what: str, allowed: Collection[str]) -> str:
     name = str(dtype).removeprefix("torch.")
     if isinstance(dtype, type | np.dtype):
         name = np.dtype(dtype).name
-    name = _SHORT_NAMES.get(name, name)
+    name = _SHORT_NAMES.get(name.lower(), name)
     if name not in allowed:
         raise ArgumentTypeError(f"{what} has element type {name}; it must be one of {', '.join(allowed)}")
     return name
 
 
 def whole_number(value: Any, what: str, low: int, high: float = math.inf) -> int:
+    value = value.item() if getattr(value, "shape", None) == () else value
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise ArgumentTypeError(f"{what} is {value!r}; it must be an integer")
     if not low <= int(value) <= high:
@@ -166,12 +195,12 @@ def whole_number(value: Any, what: str, low: int, high: float = math.inf) -> int
 
 
 def finite(value: Any, what: str) -> float:
-    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-    if not is_number or isinstance(value, bool):
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(number, numbers.Real) or isinstance(number, bool):
         raise ArgumentTypeError(f"{what} is {value!r}; it must be a number")
-    if not abs(float(value)) <= _LARGEST_F32:
-        raise ArgumentError(f"{what} is {value}; it must be a finite float32")
-    return float(value)
+    if not abs(number) <= _LARGEST_F32:  # type: ignore[operator]
+        raise ArgumentError(f"{what} is {number}; it must be a finite float32")
+    return float(number)
 
 
 def one_of(value: object, what: str, choices: Collection[str], others: str = "") -> None:

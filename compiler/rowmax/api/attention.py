@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rowmax import spec as specs
-from rowmax.api.compile import Mod, attention_kernel, trace_mods
-from rowmax.builders.variant import Mods
+from rowmax.api.compile import Mod, trace_mods
+from rowmax.api.request import Request, remembered_request, request
 from rowmax.errors import ArgumentError, ArgumentTypeError
-from rowmax.kernel import Kernel
-from rowmax.spec import AttentionSpec
-from rowmax.target import Target
 from rowmax.trace.table import as_float32
 from rowmax_runtime import arrays
 
-_NO_MODS = Mods()
 _AXES = {"dense": "batch, heads, length", "paged": "batch, heads, length", "varlen": "tokens, heads"}
 
 
@@ -66,7 +61,7 @@ def attention(
         target: "cpu", "cpu:<LLVM CPU name>", "rocm:gfx942", "cuda:sm_80" and so on.
     """
     options = (scale, causal, mask, window, softcap, score_mod, mask_mod, kv_lengths, sinks, return_lse)
-    return _run("dense", (q, k, v), *options, layout, k_scale, v_scale, out_dtype, out, target)
+    return _run(_prepare("dense", (q, k, v), *options, layout, k_scale, v_scale, out_dtype, target), out)
 
 
 def paged_attention(
@@ -79,7 +74,8 @@ def paged_attention(
     """
     if kv_lengths is None:
         raise ArgumentTypeError("kv_lengths is None; paged attention needs the length of each sequence")
-    return _run("paged", (q, k_pages, v_pages, page_table), **_with_defaults(options, kv_lengths=kv_lengths))
+    found = prepare("paged", (q, k_pages, v_pages, page_table), kv_lengths=kv_lengths, **options)
+    return _run(found, options.get("out"))
 
 
 def varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **options: Any) -> Any:
@@ -88,17 +84,25 @@ def varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: An
     q, k and v are [tokens, heads, D], and sequence b has the tokens from `cu_seqlens[b]` up to
     `cu_seqlens[b + 1]`. Masks and mods count from each sequence's start. The log-sum-exp is [Hq, tokens].
     """
-    return _run("varlen", (q, k, v, cu_seqlens_q, cu_seqlens_k), **_with_defaults(options))
+    return _run(prepare("varlen", (q, k, v, cu_seqlens_q, cu_seqlens_k), **options), options.get("out"))
 
 
-def _with_defaults(options: dict[str, Any], **more: Any) -> dict[str, Any]:
+def prepare(form: str, operands: tuple[Any, ...], **options: Any) -> tuple[Request, tuple[Any, ...]]:
+    """The kind of a call and its kernel's arguments, for running it in some other way."""
     defaults = attention.__kwdefaults__ or {}
     if unknown := options.keys() - defaults.keys():
         raise ArgumentTypeError(f"there is no option {min(unknown)!r}; the options are {', '.join(defaults)}")
-    return defaults | options | more
+    options = defaults | options
+    del options["out"]
+    return _prepare(form, operands, **options)
 
 
-def _run(
+def _run(found: tuple[Request, tuple[Any, ...]], out: Any) -> Any:
+    kind, operands = found
+    return (kind.kernel or kind.compile(operands, out))(*operands, out=out)
+
+
+def _prepare(
     form: str,
     operands: tuple[Any, ...],
     scale: Any,
@@ -115,9 +119,8 @@ def _run(
     k_scale: Any,
     v_scale: Any,
     out_dtype: Any,
-    out: Any,
     target: Any,
-) -> Any:
+) -> tuple[Request, tuple[Any, ...]]:
     """This is on every call's path, so it only finds the kernel. The spec and the runtime do the checking."""
     dtype, q_shape = arrays.describe(operands[0], "q")
     kv_dtype, k_shape = arrays.describe(operands[1], "k")
@@ -130,6 +133,8 @@ def _run(
         raise ArgumentError(
             f"{name} has shape {tuple(shape)}; it must have {rank} axes: {_AXES[form]}, head dim"
         )
+    if type(layout) is not str or layout not in specs.LAYOUTS:
+        specs.one_of(layout, "layout", specs.LAYOUTS)
     axis = 2 if layout == "bshd" and form != "varlen" else 1
     q_heads, kv_heads = q_shape[axis], k_shape[1 if form == "paged" else axis]
     group = q_heads // kv_heads if kv_heads else 1
@@ -145,70 +150,41 @@ def _run(
     if mask is not None:
         mask, mask_dtype = _mask(mask)
         operands += (mask,)
-    flags = (kv_lengths is not None, sinks is not None, k_scale is not None, v_scale is not None)
-    if True in flags[1:]:
-        factors = (("sinks", sinks), ("k_scale", k_scale), ("v_scale", v_scale))
-        operands += tuple(_floats(value, name) for name, value in factors if value is not None)
-    mods = _NO_MODS
+    if sinks is not None:
+        operands += (_floats(sinks, "sinks"),)
+    if k_scale is not None:
+        operands += (_per_head(_floats(k_scale, "k_scale")),)
+    if v_scale is not None:
+        operands += (_per_head(_floats(v_scale, "v_scale")),)
+    mods = None
     if score_mod is not None or mask_mod is not None:
         mods, tables = trace_mods(score_mod, mask_mod)
-        operands += tuple(tables.values())
+        operands += tuple(tables.arrays)
 
+    # The key is compared by value, so it must hold nothing that can change, or that equals a wrong spelling.
     if scale is not None and type(scale) is not float:
         scale = specs.finite(scale, "scale")
-    sizes = (q_shape[-1], v_shape[-1], group, k_shape[2] if form == "paged" else None)
-    options = (
-        form,
-        layout,
-        scale,
-        causal,
-        tuple(window) if type(window) is list else window,
-        softcap,
-        return_lse,
-    )
+    if softcap is not None and type(softcap) is not float:
+        softcap = specs.finite(softcap, "softcap")
+    if window is not None:
+        window = specs.window_sides(window)
     key = (
-        dtype,
-        kv_dtype,
-        out_dtype,
-        mask_dtype,
-        sizes,
-        flags,
-        None if mods is _NO_MODS else mods,
-        target,
-        *options,
-    )
+        mods, target,
+        q_shape[-1], v_shape[-1], group, k_shape[2] if form == "paged" else None,
+        dtype, kv_dtype, out_dtype, mask_dtype,
+        kv_lengths is not None, sinks is not None, k_scale is not None, v_scale is not None,
+        form, layout, scale, causal, window, softcap, return_lse,
+    )  # fmt: skip
     try:
-        kernel = _cached_kernel(*key)
+        return remembered_request(*key), operands
     except TypeError:
-        kernel = _kernel(*key)  # An option that cannot be hashed: let the spec say what is wrong with it.
-    return kernel(*operands, out=out)
-
-
-def _kernel(
-    dtype: str,
-    kv_dtype: str,
-    out_dtype: Any,
-    mask: str | None,
-    sizes: tuple[int, int, int, int | None],
-    flags: tuple[bool, ...],
-    mods: Mods | None,
-    target: str,
-    *options: Any,
-) -> Kernel:
-    names = ("value_dim", "group", "page_size", "kv_lengths", "sinks", "k_scale", "v_scale")
-    names += ("form", "layout", "scale", "causal", "window", "softcap", "return_lse")
-    fields: dict[str, Any] = dict(zip(names, (*sizes[1:], *flags, *options), strict=True))
-    spec = AttentionSpec(sizes[0], dtype, kv_dtype=kv_dtype, out_dtype=out_dtype, mask=mask, **fields)
-    return _compiled(spec, mods or _NO_MODS, Target.parse(target))
-
-
-_cached_kernel = functools.lru_cache(maxsize=256, typed=True)(_kernel)
-_compiled = functools.lru_cache(maxsize=256)(attention_kernel)
+        pass  # Perhaps an option that cannot be hashed: let the spec say what is wrong with it.
+    return request(*key), operands
 
 
 def _mask(mask: Any) -> tuple[Any, str]:
-    if isinstance(mask, list | tuple):
-        mask = np.asarray(mask)
+    if isinstance(mask, list | tuple | bool | float):
+        mask = _from_python(mask, "mask")
     dtype = arrays.describe(mask, "mask")[0]
     if dtype != "float64":
         return mask, dtype
@@ -223,7 +199,23 @@ def _floats(value: Any, name: str) -> Any:
         return arrays.without_grad(value, name).float()
     if arrays.device_of(value):
         return value
-    array = arrays.as_numpy(value, name) if hasattr(value, "__dlpack__") else np.asarray(value)
+    array = arrays.as_numpy(value, name) if hasattr(value, "__dlpack__") else _from_python(value, name)
+    if array.dtype == np.float32:
+        return array
     if array.dtype.kind not in "iuf" and "float" not in array.dtype.name:
         raise ArgumentTypeError(f"{name} is {value!r}; it must hold numbers")
-    return array.astype(np.float32, copy=False)
+    return as_float32(array)
+
+
+def _per_head(factors: Any) -> Any:
+    """[1, Hkv, 1, 1], the shape that would multiply K in NumPy, as [Hkv]."""
+    shape = tuple(factors.shape)
+    is_padded = len(shape) in (3, 4) and shape[-2:] == (1, 1) and shape[:-3] in ((), (1,))
+    return factors.reshape(shape[-3]) if is_padded else factors
+
+
+def _from_python(value: Any, name: str) -> Any:
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise ArgumentError(f"{name} is a list whose rows differ in length; it must be rectangular") from None

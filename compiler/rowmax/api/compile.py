@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,17 +48,15 @@ def read_mlir(path: str | os.PathLike[str]) -> str:
         raise ArgumentError(f"{os.fspath(path)} is not MLIR text in UTF-8") from None
 
 
-def trace_mods(score_mod: Mod | None, mask_mod: Mod | None) -> tuple[Mods, dict[str, np.ndarray]]:
-    """The mods as expressions, and their tables by the names of the kernel's arguments."""
+def trace_mods(score_mod: Mod | None, mask_mod: Mod | None) -> tuple[Mods, Tables]:
+    """The mods as expressions, and their tables."""
     tables, indices = Tables(), (variant.BATCH, variant.HEAD, variant.QUERY, variant.KEY)
     for name, mod in (("score_mod", score_mod), ("mask_mod", mask_mod)):
         if mod is not None and not callable(mod):
             raise ArgumentTypeError(f"{name} is a {type(mod).__name__}, not a function")
     score = None if score_mod is None else trace(score_mod, (SCORE, *indices), Kind.F32, tables, "score_mod")
     keep = None if mask_mod is None else trace(mask_mod, indices, Kind.BOOL, tables, "mask_mod")
-    return Mods(score, keep, tuple(tables.slots)), dict(
-        zip(map(str, tables.slots), tables.arrays, strict=True)
-    )
+    return Mods(score, keep, tuple(tables.slots)), tables
 
 
 def attention_kernel(
@@ -66,7 +64,7 @@ def attention_kernel(
     mods: Mods,
     target: Target,
     *,
-    tables: dict[str, np.ndarray] | None = None,
+    tables: Mapping[str, np.ndarray] | None = None,
     schedule: Schedule | None = None,
 ) -> Kernel:
     attributes = {} if schedule is None else {SCHEDULE: schedule.to_data()}

@@ -91,7 +91,9 @@ def describe(spec: AttentionSpec, mods: Mods) -> Description:
             broadcast(name, "float32", [(kv_heads, None)])
     for slot in mods.tables:
         name = table_name(slot)
-        extras.append(Operand(name, slot.dtype, [f"{name}_axis_{axis}" for axis in range(slot.rank)]))
+        # An empty table has no nearest element to give, so each axis is one more than its last index.
+        last_indices = [Dim(f"{name}_last_{axis}", plus=1) for axis in range(slot.rank)]
+        extras.append(Operand(name, slot.dtype, last_indices))
 
     arguments = [
         Operand("q", spec.dtype, [*q_axes, spec.head_dim]),

@@ -81,6 +81,17 @@ class Call:
         tensors.require(fits | actual.eq(1) if dim.broadcast else fits, message)
 
 
+def to_json(
+    arguments: Sequence[Operand],
+    results: Sequence[Operand],
+    checks: Sequence[Mapping[str, object]],
+    work: Sequence[Size],
+) -> str:
+    """A description in the form that the runtime reads."""
+    description = {"arguments": arguments, "results": results, "checks": checks, "work": work}
+    return json.dumps(description, default=asdict)
+
+
 @contextlib.contextmanager
 def entry(
     arguments: Sequence[Operand],
@@ -90,8 +101,7 @@ def entry(
     work: Sequence[Size] = (),
 ) -> Iterator[Call]:
     """Build the function `main`. The product of `work` estimates its multiply-adds."""
-    description = {"arguments": arguments, "results": results, "checks": checks, "work": work}
-    attributes: dict[str, object] = {SIGNATURE: json.dumps(description, default=asdict)}
+    attributes: dict[str, object] = {SIGNATURE: to_json(arguments, results, checks, work)}
     with tensors.function("main", [operand.type for operand in arguments], attributes) as (values, returned):
         call = Call(arguments, values)
         yield call

@@ -94,6 +94,41 @@ def _sigmoid(x: Expr) -> Expr:
     return 1.0 / (_exp(-_float(x)) + 1.0)
 
 
+def _expm1(x: Expr) -> Expr:
+    """Near 0, subtracting 1 would leave few digits."""
+    x, series = _float(x), const(1.0)
+    for n in range(7, 1, -1):
+        series = series * x * (1 / n) + 1.0
+    return select(_absolute(x) < 0.25, series * x, _exp(x) - 1.0)
+
+
+def _log1p(x: Expr) -> Expr:
+    """Near 0, what adding 1 rounded away is put back."""
+    x = _float(x)
+    rounded = x + 1.0
+    return _log(rounded) + select(_absolute(x) < 0.25, (x - (rounded - 1.0)) * (1.0 - x), 0.0)
+
+
+def _half_exp(x: Expr) -> Expr:
+    """exp(x) / 2, which is finite a little longer than exp(x)."""
+    root = _exp(x * 0.5)
+    return root * 0.5 * root
+
+
+def _sinh(x: Expr) -> Expr:
+    x = _float(x)
+    return select(_absolute(x) < 1.0, (_expm1(x) - _expm1(-x)) * 0.5, _half_exp(x) - _half_exp(-x))
+
+
+def _hypot(a: Expr, b: Expr) -> Expr:
+    """Scaled by a power of two where a square would overflow or vanish."""
+    a, b = _absolute(_float(a)), _absolute(_float(b))
+    size = maximum(a, b)
+    factor = select(size > 2.0**60, 2.0**-70, select(size < 2.0**-60, 2.0**70, 1.0))
+    x, y = a * factor, b * factor
+    return select(a.eq(math.inf) | b.eq(math.inf), math.inf, _sqrt(x * x + y * y) / factor)
+
+
 def _gelu(x: Expr, approximate: str = "none") -> Expr:
     x = _float(x)
     if approximate == "tanh":
@@ -282,18 +317,18 @@ PLAIN = _by_name(
         "round rint": _rounding("roundeven"),
         "trunc": _trunc,
         **{op: _of_float(op) for op in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tanh", "erf")},
-        "expm1": lambda x: _exp(x) - 1.0,
-        "log1p": lambda x: _log(_float(x) + 1.0),
+        "expm1": _expm1,
+        "log1p": _log1p,
         "log10": lambda x: _log(x) * math.log10(math.e),
         "rsqrt": lambda x: 1.0 / _sqrt(x),
-        "hypot": lambda a, b: _sqrt(_float(a) * _float(a) + _float(b) * _float(b)),
+        "hypot": _hypot,
         "tan": lambda x: apply("sin", _float(x)) / apply("cos", _float(x)),
-        "sinh": lambda x: (_exp(x) - _exp(-_float(x))) * 0.5,
-        "cosh": lambda x: (_exp(x) + _exp(-_float(x))) * 0.5,
+        "sinh": _sinh,
+        "cosh": lambda x: _half_exp(_float(x)) + _half_exp(-_float(x)),
         "sigmoid expit": _sigmoid,
         "relu": _not_in_place(lambda x: _maximum(x, const(0))),
         "silu": _not_in_place(lambda x: _float(x) * _sigmoid(x)),
         "gelu": _gelu,
-        "softplus": lambda x: maximum(_float(x), 0.0) + _log(_exp(-_absolute(_float(x))) + 1.0),
+        "softplus": lambda x: maximum(_float(x), 0.0) + _log1p(_exp(-_absolute(_float(x)))),
     }
 )

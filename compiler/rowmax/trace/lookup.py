@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from rowmax.trace.expr import Expr, dim, load, maximum, minimum, select
@@ -25,8 +26,12 @@ class Slot:
         return f"table{self.position}"
 
 
-class Tables:
-    """Collects the arrays in the order of their first use. `arrays[i]` is the value of `slots[i]`."""
+class Tables(Mapping[str, NDArray[Any]]):
+    """Collects the arrays in the order of their first use. `arrays[i]` is the value of `slots[i]`.
+
+    As a mapping it gives, by a slot's name, what its array holds now. That differs from `arrays` for the
+    types that must be converted, such as float64.
+    """
 
     def __init__(self) -> None:
         self.arrays: list[NDArray[Any]] = []
@@ -42,6 +47,18 @@ class Tables:
             self.slots.append(Slot(len(self.slots), dtype, self.arrays[-1].ndim))
             self._seen[id(source)] = source, self.slots[-1]
         return self._seen[id(source)][1]
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def __iter__(self) -> Iterator[str]:
+        return map(str, self.slots)
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        for source, slot in self._seen.values():
+            if str(slot) == name:
+                return np.atleast_1d(contents(source)[0])
+        raise KeyError(name)
 
 
 def clamped_load(source: Any, indices: Sequence[Expr], static: StaticRanges | None = None) -> Expr:

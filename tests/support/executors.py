@@ -1,0 +1,129 @@
+"""The ways to run an attention, so that one test serves every target."""
+
+import dataclasses
+import functools
+import shutil
+import subprocess
+
+import pytest
+
+import rowmax
+from rowmax.api.attention import prepare
+from rowmax.api.compile import attention_kernel
+from rowmax.codegen.cpu.schedule import default_schedule
+from rowmax.schedule import Shape
+from rowmax.target import Target
+from rowmax.testing import reference_attention
+from rowmax_runtime import host
+from support.arrays import assert_close
+from support.forms import offsets, pack, to_pages, varlen_reference
+
+_PUBLIC = {"dense": rowmax.attention, "paged": rowmax.paged_attention, "varlen": rowmax.varlen_attention}
+
+
+@dataclasses.dataclass(frozen=True)
+class Executor:
+    """Calls the public functions."""
+
+    target: str = "cpu"
+    dtype: str = "float32"
+    """The type that the target's fastest path takes."""
+
+    def run(self, form, *operands, **options):
+        return _PUBLIC[form](*operands, **options, target=self.target)
+
+    def call(self, kernel, *operands):
+        return kernel(*operands)
+
+    def attention(self, q, k, v, **options):
+        return self.run("dense", q, k, v, **options)
+
+    def check(self, q, k, v, **options):
+        """Compare with the reference, and give the result."""
+        result = self.attention(q, k, v, **options)
+        assert_close(result, reference_attention(q, k, v, **options))
+        return result
+
+    def check_paged(self, q, k, v, page_size, kv_lengths, **options):
+        pages = to_pages(k, v, kv_lengths, page_size)
+        result = self.run("paged", q, *pages, kv_lengths=kv_lengths, **options)
+        assert_close(result, reference_attention(q, k, v, kv_lengths=kv_lengths, **options))
+
+    def check_varlen(self, q, k, v, q_lengths, k_lengths, **options):
+        tokens = pack(q, q_lengths), pack(k, k_lengths), pack(v, k_lengths)
+        result = self.run("varlen", *tokens, offsets(q_lengths), offsets(k_lengths), **options)
+        assert_close(result, varlen_reference(q, k, v, q_lengths, k_lengths, **options))
+
+
+@dataclasses.dataclass(frozen=True)
+class Emulated(Executor):
+    """Runs a GPU's code on the CPU."""
+
+    dtype: str = "float16"
+
+    def run(self, form, *operands, **options):
+        kind, operands = prepare(form, operands, **options, target=self.target)
+        return self.call(kind.kernel or kind.compile(operands, None), *operands)
+
+    def call(self, kernel, *operands):
+        return rowmax.testing.emulate(kernel, *operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rescheduled(Executor):
+    """Runs on this machine the schedule of a CPU with other registers. LLVM splits or widens the vectors."""
+
+    lanes: int = 16
+    registers: int = 32
+
+    def run(self, form, *operands, **options):
+        kind, operands = prepare(form, operands, **options)
+        return _rescheduled(kind.spec, kind.mods, self.lanes, self.registers)(*operands)
+
+
+@functools.cache
+def _rescheduled(spec, mods, lanes, registers):
+    shape = Shape(spec.dtype, spec.kv_dtype, spec.kv_dtype, spec.head_dim, spec.value_dim, spec.group)
+    schedule = default_schedule(shape, lanes, registers, None)
+    return attention_kernel(spec, mods, Target.parse("cpu"), schedule=schedule)
+
+
+def _lines(*command):
+    if not shutil.which(command[0]):
+        return []
+    return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout.split()
+
+
+@functools.cache
+def installed_gpu():
+    """The target of this machine's first GPU, or None."""
+    cuda = _lines("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    names = [f"cuda:sm_{capability.replace('.', '')}" for capability in cuda]
+    names += [f"rocm:{chip}" for chip in _lines("rocm_agent_enumerator")]
+    known = dict(rowmax.target.listing())
+    return next((name for name in names if name in known), None)
+
+
+EMULATED = ("cuda:sm_80", "rocm:gfx942", "rocm:gfx1100")
+SCHEDULES = {"avx512-schedule": (16, 32), "neon-schedule": (4, 32)}
+
+
+def executor(name):
+    """By a target's name, "gpu" or a key of SCHEDULES. Skips the test if this machine cannot run it."""
+    if name in SCHEDULES:
+        return Rescheduled("cpu", "float32", *SCHEDULES[name])
+    if name == "gpu":
+        if installed_gpu() is None:
+            pytest.skip("this machine has no GPU that rowmax compiles for")
+        return Executor(installed_gpu(), "float16")
+    target = Target.parse(name)
+    if target.kind != "cpu":
+        return Emulated(name)
+    if target.arch != host.architecture() or host.missing_features(target.features):
+        pytest.skip(f"this machine cannot run code for {name}")
+    return Executor(name)
+
+
+def full(*names):
+    """Parameters that only the long run takes."""
+    return [pytest.param(name, marks=pytest.mark.full) for name in names]
