@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from rowmax import files
 from rowmax.errors import ArgumentError, RowmaxError
 
 FAILED, INTERRUPTED, BROKEN_PIPE = 1, 130, 141
@@ -71,3 +72,24 @@ def read_source(path: str) -> tuple[str, str]:
     except UnicodeDecodeError:
         raise ArgumentError(f"{name} is not MLIR text in UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n"), name
+
+
+def check_output(path: str, inputs: Iterable[str] = ()) -> None:
+    """Refuse, before any slow work, an output that cannot be written or that would destroy an input."""
+    if path == "-":
+        return
+    if os.path.isdir(path) or not os.path.basename(path):
+        raise ArgumentError(f"cannot write {path}: it is a folder; give the name of a file")
+    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        raise ArgumentError(f"cannot write {path}: there is no folder {folder}")
+    for source in inputs:
+        if os.path.isfile(path) and os.path.isfile(source) and os.path.samefile(path, source):
+            raise ArgumentError(f"cannot write {path}: it is also an input; choose another name")
+
+
+def write_output(path: str, contents: bytes) -> None:
+    """Write a file, or standard output for "-"."""
+    if path == "-":
+        sys.stdout.buffer.write(contents)
+    else:
+        files.write_atomically(path, contents)

@@ -1,0 +1,86 @@
+"""Compile an .mlir file, or an attention described by flags, to a .vmfb.
+
+rowmax compile attention.mlir --target cuda:sm_80 -o attention.vmfb
+rowmax compile --head-dim 64 --dtype f16 --causal -o causal.vmfb
+rowmax compile --head-dim 64 --window 255,0 --emit tiled
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+
+import numpy as np
+
+from rowmax.builders import attention
+from rowmax.cli import shell, spec_flags
+from rowmax.errors import ArgumentError
+from rowmax.ir.module import run_native
+from rowmax.kernel import Kernel, Source, from_builder, from_text
+from rowmax.passes.pipeline import STAGES, Pipeline
+from rowmax.target import Target
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", nargs="?", metavar="FILE.mlir", help="- for standard input")
+    parser.add_argument("-o", "--output", metavar="OUT", help="text goes to standard output by default")
+    parser.add_argument("--target", default="cpu", help="see `rowmax targets` (default: cpu)")
+    parser.add_argument(
+        "--emit",
+        choices=("vmfb", *STAGES, "assembly"),
+        default="vmfb",
+        help="the kernel (default), the IR at a stage, or the machine code",
+    )
+    parser.add_argument("--report", action="store_true", help="print the schedule and the resources used")
+    spec_flags.configure(parser, "In place of a file. Sizes that are not given stay dynamic.")
+
+
+def run(options: argparse.Namespace) -> None:
+    fields = spec_flags.given(options)
+    if options.input is not None and fields:
+        raise ArgumentError(
+            f"{spec_flags.flag(min(fields))} cannot change {options.input}; give a file or flags"
+        )
+    if options.input is None and "head_dim" not in fields:
+        raise ArgumentError(
+            "nothing to compile; give FILE.mlir, or describe an attention, from --head-dim on"
+        )
+    output = "-" if options.output is None and options.emit != "vmfb" else options.output
+    if output is None and not options.report:
+        raise ArgumentError(
+            "say where the kernel goes with -o OUT.vmfb, or look at it with --emit or --report"
+        )
+    if options.emit == "vmfb" and output == "-" and sys.stdout.isatty():
+        raise ArgumentError("a .vmfb is binary and standard output is a terminal; use -o OUT.vmfb")
+    if output is not None:
+        shell.check_output(output, [options.input or "", *spec_flags.mod_files(fields)])
+
+    target = Target.parse(options.target)
+    tables: dict[str, np.ndarray] = {}
+    if options.input is None:
+        spec, mods, tables = spec_flags.build(fields)
+        source = from_builder(lambda: attention.build(spec, mods))
+    else:
+        source = from_text(*shell.read_source(options.input))
+    if options.emit in STAGES and not options.report:
+        shell.write_output(output, _stage(source, target, options.emit).encode())
+        return
+
+    kernel = Kernel(source, target, tables)
+    report = kernel.report() if options.report else None
+    if options.emit != "vmfb":
+        text = kernel.assembly() if options.emit == "assembly" else _stage(source, target, options.emit)
+        shell.write_output(output, text.encode())
+    elif output is not None:
+        shell.write_output(output, kernel.to_bytes())
+    if report is not None:
+        print(json.dumps(report, indent=2), file=sys.stderr if output == "-" else sys.stdout)
+
+
+def _stage(source: Source, target: Target, stage: str) -> str:
+    """Unlike `Kernel.mlir`, this needs none of the later stages to succeed."""
+    with source() as module:
+        Pipeline(target, until=stage).run(module)
+        run_native(module, "cse")
+        return module.text().rstrip("\n") + "\n"
