@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class Kernel:
     def __init__(
         self, source: Source, target: Target, defaults: Mapping[str, np.ndarray] | None = None
     ) -> None:
-        self._source, self._target, self._defaults = source, target, dict(defaults or {})
+        self._source, self._target, self._defaults = source, target, defaults or {}
         with source() as module:
             Pipeline(target).run(module)
             self._signature = publish_signature(module)
@@ -61,16 +61,22 @@ class Kernel:
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         """Run it on the arrays of its signature, by position or by name. `out=` receives the first result."""
-        if self._defaults:
-            given = {argument["name"] for argument in self._signature["arguments"][: len(arguments)]}
-            named = {name: array for name, array in self._defaults.items() if name not in given} | named
-        return self._loaded(*arguments, **named)
+        return self._loaded(*arguments, **self._with_defaults(arguments, named))
+
+    def _with_defaults(self, arguments: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+        if not self._defaults:
+            return named
+        given = {argument["name"] for argument in self._signature["arguments"][: len(arguments)]}
+        return {name: self._defaults[name] for name in self._defaults if name not in given} | named
+
+    def _intermediates(self) -> dict[str, str]:
+        return toolchain.dump_module(self._lowered, self._target)
 
     def to_bytes(self) -> bytes:
         """The contents of the file that `save` writes."""
         if not self._defaults:
             return self._saved
-        return toolchain.build(self._lowered, self._target, self._signature, self._defaults)
+        return toolchain.build(self._lowered, self._target, self._signature, dict(self._defaults))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .vmfb for `rowmax_runtime.load`. It holds the current contents of the mods' tables."""
@@ -88,7 +94,7 @@ class Kernel:
 
     def assembly(self) -> str:
         """The machine code as text; for CUDA, the PTX."""
-        dumped = toolchain.dump_module(self._lowered, self._target)
+        dumped = self._intermediates()
         return "\n".join(
             text for name, text in sorted(dumped.items()) if name.endswith((".s", ".ptx", ".rocmasm"))
         )

@@ -6,7 +6,11 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from rowmax.codegen.cpu.backend import CpuBackend
+from rowmax.codegen.cuda.machine import Nvidia
+from rowmax.codegen.gpu.backend import GpuBackend
+from rowmax.codegen.gpu.machine import Machine
 from rowmax.codegen.keyloop import KeyLoop
+from rowmax.codegen.rocm.machine import Amd
 from rowmax.ir.core import Op
 from rowmax.ir.launch import Buffer
 from rowmax.ir.value import Value
@@ -32,6 +36,8 @@ class Backend(Protocol):
 
 
 def backend_for(target: Target) -> Backend:
-    if target.kind != "cpu":
-        raise ValueError(f"there is no back end for {target.kind}")
-    return CpuBackend(target)
+    return CpuBackend(target) if target.kind == "cpu" else GpuBackend(machine_for(target))
+
+
+def machine_for(target: Target) -> Machine:
+    return (Nvidia if target.kind == "cuda" else Amd)(target.chip)

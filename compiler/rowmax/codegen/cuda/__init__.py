@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: mma.sync, ldmatrix and cp.async."""

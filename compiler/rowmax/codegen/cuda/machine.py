@@ -1,0 +1,56 @@
+"""NVIDIA's chips from Ampere on."""
+
+from __future__ import annotations
+
+from rowmax.codegen.cuda.mma import MmaSync
+from rowmax.codegen.gpu.machine import Instruction, Limits, Machine
+from rowmax.ir import gpu
+from rowmax.ir.memory import Pointer
+from rowmax.ir.types import F32, I32
+from rowmax.ir.value import Value, constant, intrinsic, select
+
+_KIB = 1024
+# Multiprocessors, KiB of shared memory in each, and resident warps per quarter of one.
+_CHIPS = {
+    "sm_80": (108, 164, 16),
+    "sm_86": (84, 100, 12),
+    "sm_89": (128, 100, 12),
+    "sm_90": (132, 228, 16),
+    "sm_120": (170, 100, 12),
+}
+_IREE_LIMIT = 163 * _KIB
+
+
+class Nvidia(Machine):
+    copies_asynchronously = True
+
+    @property
+    def limits(self) -> Limits:
+        processors, shared, warps = _CHIPS[self.chip]
+        return Limits(
+            processors,
+            workgroup_bytes=min((shared - 1) * _KIB, _IREE_LIMIT),
+            shared_bytes=shared * _KIB,
+            simds=4,
+            warps=warps,
+            registers=512,
+            register_step=8,
+            reserved_bytes=_KIB,
+        )
+
+    def instruction(self, dtype: str) -> Instruction:
+        return MmaSync(dtype, 16)
+
+    def exp2(self, x: Value) -> Value:
+        return gpu.call("llvm.nvvm.ex2.approx.ftz", [x], F32)
+
+    def copy(self, source: Pointer, target: Pointer, size: int, valid: Value) -> None:
+        # Only copies of 16 bytes may bypass L1.
+        name = f"llvm.nvvm.cp.async.{'cg' if size == 16 else 'ca'}.shared.global.{size}.s"
+        intrinsic(name, [target.value, source.value, select(valid, constant(size, I32), 0)])
+
+    def await_copies(self) -> None:
+        intrinsic("llvm.nvvm.cp.async.wait.all", [])
+
+    def pin_loads(self) -> None:
+        """ptxas does the scheduling, and starts loads early by itself."""

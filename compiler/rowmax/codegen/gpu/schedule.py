@@ -1,0 +1,79 @@
+"""Tile sizes for a GPU, from its registers and its shared memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+from rowmax.codegen.gpu.machine import TILE, Machine
+from rowmax.codegen.gpu.plan import Plan
+from rowmax.schedule import Schedule, Shape, Tiling
+
+_WARPS = 4
+_REGISTERS = 168
+"""Of the 255 that a thread may have. The rest is for addresses, operands in flight and the mods."""
+_PRODUCTS = 128
+"""A step is straight-line code, and its length decides how long a compile takes."""
+_SHARED_BYTES = 48 * 1024
+"""Leaves room for a second workgroup on most chips."""
+
+
+def default_schedule(machine: Machine, shape: Shape) -> Schedule:
+    def tilings(warp_rows: Iterable[int], slices: Iterable[int], warps: Iterable[int]) -> Iterable[Tiling]:
+        for rows, count, total, keys, in_shared in itertools.product(
+            warp_rows, slices, warps, (64, 32, 16), (0, 1)
+        ):
+            if count <= total:
+                options, rows = {"slices": count, "q_in_shared": in_shared}, rows * total // count  # noqa: PLW2901
+                yield Tiling(rows, keys, rows, total * machine.lanes, options)
+
+    prefill = _best(machine, shape, tilings((2 * TILE, TILE), (1, 2, 4), (_WARPS, 2)))
+    decode = _best(machine, shape, tilings([TILE], [_WARPS], [_WARPS]))
+    return Schedule(prefill, decode, workgroups=2 * machine.limits.processors, split_keys=256)
+
+
+def _best(machine: Machine, shape: Shape, tilings: Iterable[Tiling]) -> Tiling:
+    def cost(plan: Plan) -> tuple[int, int, bool, float]:
+        # Per row and key: reads of shared memory, reads of global memory, and the fixed work of a step.
+        tiling, reads = plan.tiling, (plan.depth * plan.slices + plan.shape.width) / plan.warp_rows
+        reads += plan.q_in_shared * plan.depth * plan.slices / tiling.keys
+        work = reads + (plan.depth + plan.shape.width) * (4 / tiling.rows + 2 / tiling.keys)
+        return (
+            max(plan.registers, _REGISTERS),
+            max(plan.products, _PRODUCTS),
+            plan.offsets["end"] > _SHARED_BYTES,
+            work,
+        )
+
+    plans = [Plan(machine, shape, tiling) for tiling in tilings]
+    plans = [plan for plan in plans if plan.tiling.keys % plan.instruction.depth == 0]
+    fitting = [plan for plan in plans if plan.offsets["end"] <= machine.limits.workgroup_bytes]
+    if not fitting:
+        raise ValueError(
+            f"{shape.k_dtype} at head dims {shape.depth} and {shape.width} needs "
+            f"{min(plan.offsets['end'] for plan in plans)} bytes of shared memory, and {machine.chip} has "
+            f"{machine.limits.workgroup_bytes}; use a smaller head dim, a 16-bit type or another target"
+        )
+    return min(fitting, key=cost).tiling
+
+
+def check_plan(plan: Plan) -> None:
+    """Raise a ValueError unless the kernel can be emitted."""
+    tiling, machine = plan.tiling, plan.machine
+
+    def require(holds: bool, rule: str) -> None:
+        if not holds:
+            raise ValueError(f"a schedule for {machine.chip} needs that {rule}")
+
+    require(set(tiling.options) == {"slices", "q_in_shared"}, "the options are slices and q_in_shared")
+    sizes = (tiling.rows, tiling.keys, tiling.threads, plan.slices)
+    require(
+        all(n > 0 and n & (n - 1) == 0 for n in sizes), "rows, keys, threads and slices are powers of two"
+    )
+    require(tiling.row_step > 0 and tiling.rows % tiling.row_step == 0, "row_step divides rows")
+    require(64 <= tiling.threads <= 512, "a workgroup has 64 to 512 threads")
+    require(plan.slices <= plan.warps, "there are no more slices than warps")
+    require(plan.warp_rows >= TILE, f"each warp gets at least {TILE} rows")
+    require(tiling.keys >= plan.instruction.depth, f"there are at least {plan.instruction.depth} keys")
+    limit = machine.limits.workgroup_bytes
+    require(plan.offsets["end"] <= limit, f"the tiles fit {limit} bytes of shared memory")

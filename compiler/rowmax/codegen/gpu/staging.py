@@ -1,0 +1,112 @@
+"""Moving a tile from global to shared memory, in two halves with other work between them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from rowmax.codegen.emitter import KernelEmitter
+from rowmax.codegen.gpu import vectors
+from rowmax.codegen.gpu.emitter import Threads
+from rowmax.codegen.gpu.layouts import CHUNK, Layout, Transposed
+from rowmax.codegen.gpu.operands import Operands, bits_type
+from rowmax.codegen.gpu.rows import Columns, Rows, settle
+from rowmax.ir import gpu
+from rowmax.ir.control import when
+from rowmax.ir.memory import Pointer
+from rowmax.ir.types import itemsize
+from rowmax.ir.value import Value, integers, minimum, shuffle
+from rowmax.trace.expr import Expr
+
+_LINE = 128
+"""Neighbouring threads read this many consecutive bytes of a row."""
+
+
+class Stage:
+    """A tile in shared memory. What lies outside the matrix becomes zeros and is never read."""
+
+    def __init__(
+        self, source: Rows, along: Expr, layout: Layout, memory: Pointer, operands: Operands, threads: Threads
+    ) -> None:
+        self.source, self.layout = source, layout
+        self._along, self._operands, self._machine = along, operands, threads.machine
+        self._size = itemsize(operands.dtype)
+        self.plane_bytes = vectors.round_up(layout.size * self._size, gpu.WIDEST)
+        self.planes = [
+            (memory + plane * self.plane_bytes).as_type(bits_type(operands.dtype))
+            for plane in range(operands.planes(source.dtype))
+        ]
+        # The threads form a grid of `down` by `across`, and each takes a burst of consecutive rows.
+        wanted = max(_LINE // (CHUNK * itemsize(source.dtype)), threads.count // layout.rows)
+        across = min(wanted, 1 << (layout.columns // CHUNK - 1).bit_length())
+        down = threads.count // across
+        self._burst = min(max(layout.rows // down, 1), 4) if isinstance(layout, Transposed) else 1
+        self._row, self._column = threads.thread // across * self._burst, threads.thread % across * CHUNK
+        self._rows = range(0, layout.rows, down * self._burst)
+        self._columns = range(0, layout.columns, across * CHUNK)
+        self._offset = layout.offset(self._row, self._column)
+
+    def fetch(self, emit: KernelEmitter, first: Value, end: Value) -> Callable[[], None]:
+        """Start to load the rows from `first`. The result completes this thread's share of that.
+
+        The row before `end` must exist. Shared memory may be written from now on.
+        """
+        steps = [row + i for row in self._rows for i in range(self._burst)]
+        index = integers(steps) + (self._row + first)
+        addresses = emit.child({self._along: minimum(index, end - 1)})(self.source.matrix.address)
+        addresses, valid = addresses.splat(len(steps)), index < end
+        rows = {step: (addresses[n], valid[n]) for n, step in enumerate(steps)}
+        access = min(self.source.widest, CHUNK) * self._size
+        if self._machine.copies_asynchronously and self._operands.is_ready(self.source.dtype) and access >= 4:
+            for column in self._columns:
+                with self._inside(column):
+                    for row, (address, exists) in rows.items():
+                        for piece in self.source.pieces(address, self._chunk(column), exists):
+                            target = self._at(0, row, column + piece.first)
+                            self._machine.copy(piece.at, target, access, piece.valid)
+            return self._machine.await_copies
+
+        loaded = {
+            (row, column): self.source.load(address, self._chunk(column), exists)
+            for row, (address, exists) in rows.items()
+            for column in self._columns
+        }
+        self._machine.pin_loads()
+
+        def land() -> None:
+            self._machine.pin_loads()
+            for column in self._columns:
+                with self._inside(column):
+                    for row in self._rows:
+                        self._write(
+                            row, column, [settle(loaded[row + i, column]) for i in range(self._burst)]
+                        )
+
+        return land
+
+    def _chunk(self, column: int) -> Columns:
+        return Columns(self._column, self._columns.step - CHUNK, column, CHUNK)
+
+    def _at(self, plane: int, row: int, column: int) -> Pointer:
+        return self.planes[plane] + self._offset + self.layout.offset(row, column)
+
+    @contextlib.contextmanager
+    def _inside(self, column: int) -> Iterator[None]:
+        """Only in the threads whose chunk is part of the tile."""
+        with contextlib.ExitStack() as conditions:
+            if self._rows.step > self.layout.rows:
+                conditions.enter_context(when(self._row < self.layout.rows))
+            if column + self._columns.step > self.layout.columns:
+                conditions.enter_context(when(self._column < self.layout.columns - column))
+            yield
+
+    def _write(self, row: int, column: int, burst: list[Value]) -> None:
+        for plane, bits in enumerate(self._operands.encode(vectors.join(burst), self.source.dtype)):
+            if isinstance(self.layout, Transposed):
+                for i in range(CHUNK):
+                    at = replace(self._at(plane, row, column + i), alignment=len(burst) * self._size)
+                    at.store_bits(shuffle(bits, bits, range(i, bits.lanes, CHUNK)))
+            else:
+                alignment = min(self.layout.unit, CHUNK) * self._size
+                replace(self._at(plane, row, column), alignment=alignment).store_bits(bits)

@@ -1,0 +1,1 @@
+"""AMD GPUs: MFMA on CDNA and WMMA on RDNA."""
