@@ -48,6 +48,10 @@ class Tables(Mapping[str, NDArray[Any]]):
             self._seen[id(source)] = source, self.slots[-1]
         return self._seen[id(source)][1]
 
+    def whole(self, source: Any) -> Expr | None:
+        """What an array means where a number is wanted; nothing, in a mod."""
+        return None
+
     def __len__(self) -> int:
         return len(self.slots)
 

@@ -66,6 +66,8 @@ class Scope:
         if is_tensor(value) and value.numel() == 1:
             return self.look_up(value, (0,) * value.ndim)._expr
         if isinstance(value, Table | np.ndarray) or is_tensor(value):
+            if (element := self.tables.whole(value)) is not None:
+                return element
             raise TraceError(
                 f"an array of shape {tuple(value.shape)} is used as a number; give it an index for each axis "
                 f"({_USE_A_TABLE})"
