@@ -1,0 +1,46 @@
+"""The chart of speed-ups in the docs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from benchmarks.harness import Case
+
+_PANELS = {
+    "prefill": "Prefill, against the fastest of torch and onnxruntime",
+    "decode": "Decode, against the fastest of torch and onnxruntime",
+    "variants": "Variants, against compiled FlexAttention",
+    "models": "ONNX models, against onnxruntime",
+}
+
+
+def draw(cases: Sequence[Case], machine: str, path: Path) -> None:
+    """One panel of bars for each headline suite that ran."""
+    by_title = {title: [c for c in cases if c.suite == suite and c.peers] for suite, title in _PANELS.items()}
+    panels = {title: found for title, found in by_title.items() if found} or {
+        "Speed-up": [c for c in cases if c.peers]
+    }
+    columns = min(len(panels), 2)
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(
+        figsize=(6.5 * columns, rows * (1 + 0.22 * max(map(len, panels.values())))), layout="constrained"
+    )
+    figure.suptitle(f"How many times faster rowmax is ({machine})")
+    for number, (title, found) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(rows, columns, number)
+        colours = ["#2a6fb0" if case.speedup >= 1 else "#c8553d" for case in found]
+        bars = axes.barh([case.name for case in found], [case.speedup for case in found], color=colours)
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_title(title, fontsize=10)
+        axes.tick_params(labelsize=8)
+        axes.margins(x=0.1, y=0.01)
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "rowmax"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
