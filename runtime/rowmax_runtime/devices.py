@@ -8,7 +8,7 @@ import re
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import iree.runtime as rt
@@ -17,6 +17,7 @@ from iree.runtime import _binding
 from rowmax_runtime.errors import ArgumentError, ArgumentTypeError, LoadError
 from rowmax_runtime.signature import Signature, Sizes
 
+WEIGHTS = "weights"  # The scope of the parameters that a module may name.
 MAX_THREADS = 64  # The most workers that one of IREE's executors has.
 # Waking the workers costs about as much as this many multiply-adds, or bytes read from memory, on one core.
 _INLINE_COST = 4 << 20
@@ -36,7 +37,11 @@ _pools: "weakref.WeakSet[Pool[Any]]" = weakref.WeakSet()
 class Program:
     """A module, which contexts on any number of devices share."""
 
-    def __init__(self, vmfb: memoryview) -> None:
+    def __init__(self, vmfb: memoryview, weights: Sequence[Any] = ()) -> None:
+        """Weight n is the parameter "n". On a CPU, contexts use aligned ones where they lie."""
+        self._weights = rt.ParameterIndex() if weights else None
+        for number, array in enumerate(weights):
+            self._weights.add_buffer(str(number), array.reshape(-1).view("uint8"))  # type: ignore[union-attr]
         try:
             self._module = rt.VmModule.copy_buffer(_instance, vmfb)
         except (RuntimeError, ValueError) as error:
@@ -52,7 +57,11 @@ class Program:
     def context(self, device: Any) -> Any:
         """New state for the module on a device."""
         try:
-            return rt.VmContext(_instance, [rt.create_hal_module(_instance, device), self._module])
+            modules = [rt.create_hal_module(_instance, device), self._module]
+            if self._weights is not None:
+                provider = self._weights.create_provider(scope=WEIGHTS)
+                modules.insert(0, rt.create_io_parameters_module(_instance, provider))
+            return rt.VmContext(_instance, modules)
         except (IndexError, RuntimeError, ValueError) as error:
             raise LoadError(f"the kernel cannot run on this device: {error}") from None
 
@@ -121,8 +130,8 @@ def set_num_threads(count: int) -> None:
     count = min(operator.index(count), MAX_THREADS)
     with _lock:
         if count != _threads:
+            _devices.pop(f"local-task:{_threads}", None)
             _threads = count
-            _devices.pop("local-task", None)
             for pool in _pools:
                 if pool.threaded:
                     pool.idle = []
@@ -140,27 +149,34 @@ def get_num_threads() -> int:
         return _threads
 
 
-def deserves_threads(signature: Signature, sizes: Sizes, input_bytes: int) -> bool:
-    """Whether a call is long enough to gain from the worker threads."""
+def cost(signature: Signature, sizes: Sizes, input_bytes: int) -> float:
+    """How long a call takes on one core, in multiply-adds and bytes read from memory."""
     if signature.work is None:
-        return True
+        return math.inf
     work = 1
     for factor in signature.work:
         work *= factor.value(sizes)
     # Decoding is bound by memory, but reads no more of a large cache than it computes on.
-    return work + min(input_bytes, 4 * work) > _INLINE_COST
+    return work + min(input_bytes, 4 * work)
 
 
-def cpu(threaded: bool) -> Any:
-    """The device that runs on the workers, or the one that runs on the calling thread."""
+def deserves_threads(cost: float) -> bool:
+    """Whether a call is long enough to gain from the worker threads."""
+    return cost > _INLINE_COST
+
+
+def cpu(threads: int | None) -> Any:
+    """The device with this many workers, or `get_num_threads()`. That for 1 runs on the calling thread."""
     with _lock:
-        name = "local-task" if threaded and get_num_threads() > 1 else "local-sync"
+        threads = threads or get_num_threads()
+        driver = "local-task" if threads > 1 else "local-sync"
+        name = f"{driver}:{threads}"
         if name not in _devices:
             # A group count, unlike the default topology, leaves the workers unpinned. They do not spin:
             # with a worker on every core, that only keeps the caller from running.
-            _binding.parse_flags(f"--task_topology_group_count={get_num_threads() if threaded else 1}")
+            _binding.parse_flags(f"--task_topology_group_count={threads}")
             try:
-                _devices[name] = create_driver(name).create_default_device()
+                _devices[name] = create_driver(driver).create_default_device()
             finally:
                 _binding.parse_flags("--task_topology_group_count=0")  # Others may use IREE too.
         return _devices[name]

@@ -8,7 +8,7 @@ strides of all its axes but the last, as int64.
 import functools
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import iree.runtime as rt
@@ -25,7 +25,7 @@ _ALIGN_FROM_BYTES = 16384
 _PLACEHOLDER_BYTES = 64
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """All that follows from the shapes and strides of a call."""
 
     sizes: Sizes
@@ -33,15 +33,16 @@ class _Plan(NamedTuple):
     results: list[tuple[Callable[[Shape, Any], Array], Shape, np.dtype[Any]]]
     table: bytes
     dynamic_sizes: list[int]
-    threaded: bool
+    cost: float
+    threads: int | None  # 1 for the calling thread, None for the workers.
     idle: bool  # There is nothing to write.
 
 
 class _Session(devices.Session):
     """A context and its call frame, which stays filled in while the plan stays the same."""
 
-    def __init__(self, program: devices.Program, threaded: bool, tensors: int, words: int) -> None:
-        super().__init__(program, devices.cpu, threaded)
+    def __init__(self, program: devices.Program, threads: int | None, tensors: int, words: int) -> None:
+        super().__init__(program, devices.cpu, threads)
         allocate = self.device.allocator.allocate_buffer
         self.placeholders = [
             allocate(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, _PLACEHOLDER_BYTES).ref
@@ -52,9 +53,9 @@ class _Session(devices.Session):
         self.table = self.raw.cast("Q")
         self.inputs: Any = None
         self.outputs = rt.VmVariantList(tensors)
-        self.plan: _Plan | None = None
+        self.plan: Plan | None = None
 
-    def adopt(self, plan: _Plan) -> None:
+    def adopt(self, plan: Plan) -> None:
         self.raw[:] = plan.table
         self.inputs = rt.VmVariantList(len(self.placeholders) + 1 + len(plan.dynamic_sizes))
         for placeholder in self.placeholders:
@@ -73,17 +74,19 @@ class DirectEntry:
         assert signature.direct is not None
         self._signature, self._checks = signature, checks
         self._function = program.function(signature.direct)
-        self._plans: dict[tuple[Shape, ...], _Plan] = {}
+        self._plans: dict[tuple[Shape, ...], Plan] = {}
         self._slots, words = [], 0
         for tensor in (*signature.arguments, *signature.results):
             self._slots.append(words)
             words += max(len(tensor.dims), 1)
         self._pack = struct.Struct(f"{words}q").pack
-        self._pools = [
-            devices.Pool(functools.partial(_Session, program, threaded, len(self._slots), words), threaded)
-            for threaded in (False, True)
-        ]
-        self._pools[False].idle.append(self._pools[False].create())  # So that `load` meets any failure.
+        self._session = functools.partial(_Session, program, tensors=len(self._slots), words=words)
+        self._pools: dict[int | None, devices.Pool[_Session]] = {}
+        self._add_pool(1).idle.append(self._session(1))  # So that `load` meets any failure.
+
+    def _add_pool(self, threads: int | None) -> devices.Pool[_Session]:
+        pool = devices.Pool(functools.partial(self._session, threads), threads is None)
+        return self._pools.setdefault(threads, pool)
 
     def __call__(self, values: Sequence[Any], out: Any) -> list[Array]:
         """The results. With `out`, the first is a view of it."""
@@ -97,6 +100,19 @@ class DirectEntry:
         if out is None and not signature.written:
             return self._run(arrays, self._plan(arrays, None), None)
         return self._run_in_place(values, arrays, out)
+
+    def prepare(self, values: Sequence[Any], out: Array) -> tuple[Plan, list[Array]]:
+        """Check a call that writes no argument, and give its plan and the arrays to `launch` it on.
+
+        `out` must have dense rows and memory of its own. A front end may launch the plan again on other
+        arrays of the same types, shapes and strides, if none was copied and no check reads their contents.
+        """
+        arrays = list(map(arguments.accept, self._signature.arguments, values))
+        plan = self._plan(arrays, out)
+        arguments.check_out(self._signature, out.dtype, out.shape, plan.results[0][1])
+        for check in self._checks:
+            check(arrays, plan.sizes)
+        return plan, [*arrays, out, *(allocate(shape, dtype) for allocate, shape, dtype in plan.results[1:])]
 
     def _run_in_place(self, values: Sequence[Any], arrays: list[Array], out: Any) -> list[Array]:
         signature = self._signature
@@ -118,7 +134,7 @@ class DirectEntry:
             target[...] = results[0]
         return results
 
-    def _plan(self, arrays: list[Array], out: Array | None) -> _Plan:
+    def _plan(self, arrays: list[Array], out: Array | None) -> Plan:
         """The plan for these arrays, some of which it may replace by copies."""
         layout = []
         for array in arrays:
@@ -138,7 +154,7 @@ class DirectEntry:
             arrays[index] = memory.dense_copy(arrays[index], arrays[index].dtype)
         return self._plan(arrays, out)
 
-    def _make_plan(self, arrays: list[Array], out: Array | None) -> _Plan:
+    def _make_plan(self, arrays: list[Array], out: Array | None) -> Plan:
         signature = self._signature
         sizes = signature.bind([array.shape for array in arrays])
         table: list[int] = []
@@ -166,19 +182,25 @@ class DirectEntry:
             size = math.prod(shape) * dtype.itemsize
             results.append((memory.aligned_empty if size >= _ALIGN_FROM_BYTES else np.empty, shape, dtype))
             idle = idle and not size
-        threaded = devices.deserves_threads(signature, sizes, input_bytes)
-        return _Plan(sizes, scattered, results, self._pack(*table), dynamic_sizes, threaded, idle)
+        cost = devices.cost(signature, sizes, input_bytes)
+        threads = None if devices.deserves_threads(cost) else 1
+        return Plan(sizes, scattered, results, self._pack(*table), dynamic_sizes, cost, threads, idle)
 
-    def _run(self, arrays: list[Array], plan: _Plan, out: Array | None) -> list[Array]:
+    def _run(self, arrays: list[Array], plan: Plan, out: Array | None) -> list[Array]:
         for check in self._checks:
             check(arrays, plan.sizes)
         results = [] if out is None else [out]
         for allocate, shape, dtype in plan.results[len(results) :]:
             results.append(allocate(shape, dtype))
+        self.launch(plan, map(address_of, arrays + results), plan.threads)
+        return results
+
+    def launch(self, plan: Plan, addresses: Iterable[int], threads: int | None) -> None:
+        """Run a plan on the arguments and results at these addresses. Nothing is checked."""
         if plan.idle:
-            return results
-        pool = self._pools[plan.threaded]  # This is Pool.run, written out to save two calls.
-        idle = pool.idle
+            return
+        pool = self._pools.get(threads) or self._add_pool(threads)
+        idle = pool.idle  # This is Pool.run, written out to save two calls.
         try:
             session = idle.pop()
         except IndexError:
@@ -186,8 +208,7 @@ class DirectEntry:
         if session.plan is not plan:
             session.adopt(plan)
         table = session.table
-        for slot, array in zip(self._slots, arrays + results):  # noqa: B905
-            table[slot] = address_of(array)
+        for slot, address in zip(self._slots, addresses):  # noqa: B905
+            table[slot] = address
         invocation.invoke(session.context, self._function, session.inputs, session.outputs)
         idle.append(session)
-        return results

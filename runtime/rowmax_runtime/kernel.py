@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowmax_runtime import arguments, checks, container, devices, host
+from rowmax_runtime import arguments, checks, container, devices, host, memory
 from rowmax_runtime.arrays import like
 from rowmax_runtime.direct import DirectEntry
 from rowmax_runtime.errors import ArgumentTypeError, LoadError
@@ -75,6 +75,14 @@ def load(source: Source) -> Kernel:
     return Kernel(read(source))
 
 
+def load_direct(source: Source) -> DirectEntry:
+    """The direct entry of a CPU kernel, for a front end that repeats calls and chooses their threads."""
+    entry = load(source)._entry
+    if not isinstance(entry, DirectEntry):
+        raise LoadError("this kernel has no direct entry")
+    return entry
+
+
 def read(source: Source) -> container.Contents:
     """Verify a saved kernel and take it apart. This needs no device."""
     if isinstance(source, (bytes, bytearray, memoryview)):
@@ -83,7 +91,11 @@ def read(source: Source) -> container.Contents:
         raise ArgumentTypeError(f"load got a {type(source).__name__}; it takes a path or bytes")
     try:
         with open(source, "rb") as file:
-            data = file.read(os.fstat(file.fileno()).st_size if file.seekable() else -1)
+            if file.seekable():  # Into aligned memory, so that weights need no second copy.
+                storage = memory.aligned_empty((os.fstat(file.fileno()).st_size,), np.dtype(np.uint8)).data
+                data = storage[: file.readinto(storage)]
+            else:
+                data = memoryview(file.read())
     except (OSError, ValueError) as error:
         raise LoadError(f"cannot read {source}: {getattr(error, 'strerror', None) or error}") from error
     return container.unseal(data, os.fspath(source))
@@ -94,13 +106,13 @@ def _open(contents: container.Contents, signature: Signature, guards: Sequence[c
     driver = target.get("driver")
     if driver in DEVICE_TYPES:
         try:
-            return GpuEntry(devices.Program(contents.vmfb), signature, guards, driver)
+            return GpuEntry(devices.Program(contents.vmfb, contents.weights), signature, guards, driver)
         except LoadError as error:
             raise LoadError(f"this kernel is for {target.get('name')}, but {error}") from None
     if driver != "local":
         raise LoadError(f"this kernel needs the driver {driver!r}; this runtime has local, cuda and hip")
     _require_cpu(target)
-    program = devices.Program(contents.vmfb)
+    program = devices.Program(contents.vmfb, contents.weights)
     if signature.direct:
         return DirectEntry(program, signature, guards)
     return PlainEntry(signature, guards, CpuExecutor(program, signature))

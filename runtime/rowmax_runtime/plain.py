@@ -68,15 +68,15 @@ class CpuExecutor:
         self._signature, self._returned = signature, returned_by(signature)
         self._function = program.function(signature.function)
         self._pools = [
-            devices.Pool(functools.partial(devices.Session, program, devices.cpu, threaded), threaded)
-            for threaded in (False, True)
+            devices.Pool(functools.partial(devices.Session, program, devices.cpu, threads), threads is None)
+            for threads in (1, None)
         ]
         first = self._pools[signature.work is None]
         first.idle.append(first.create())  # So that `load` meets any failure.
 
     def __call__(self, inputs: list[Array], sizes: Sizes) -> list[Array]:
         input_bytes = sum(array.nbytes for array in inputs)
-        pool = self._pools[devices.deserves_threads(self._signature, sizes, input_bytes)]
+        pool = self._pools[devices.deserves_threads(devices.cost(self._signature, sizes, input_bytes))]
         return pool.run(lambda session: self._run(session, inputs))
 
     def _run(self, session: devices.Session, inputs: list[Array]) -> list[Array]:
