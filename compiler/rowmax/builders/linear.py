@@ -20,7 +20,7 @@ from rowmax.trace.variables import COLUMN, ROW, SCORE
 
 
 def pack_weights(weight: NDArray[Any], target: Target) -> NDArray[Any]:
-    """[K, N] as the [panels, K, columns] that `linear` reads in order. The last panel is padded with zeros."""
+    """[K, N] as the [panels, K, columns] that `linear` reads in order. Zeros pad the last panel."""
     (depth, width), columns = weight.shape, RegisterTile.of(target).columns
     if width % columns:
         weight = np.concatenate([weight, np.zeros((depth, -width % columns), weight.dtype)], axis=1)

@@ -129,6 +129,15 @@ class Op:
     def is_before(self, other: Op) -> bool:
         return bool(self.raw.is_before_in_block(other.raw))
 
+    def is_beside(self, other: Op) -> bool:
+        """Whether the two are in one block."""
+        return bool(self.raw.block == other.raw.block)
+
+    def ops_until(self, last: Op) -> list[Op]:
+        """The ops after this one in its block, up to and including `last`."""
+        ops = Block(self.raw.block).ops
+        return ops[ops.index(self) + 1 : ops.index(last) + 1]
+
     def move_before(self, other: Op) -> None:
         self.raw.move_before(other.raw)
 

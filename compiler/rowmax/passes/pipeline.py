@@ -9,6 +9,8 @@ from typing import Protocol
 from rowmax.ir.module import Module
 from rowmax.passes.convert import ConvertToOnlineAttention
 from rowmax.passes.decompose import Decompose
+from rowmax.passes.fuse_gemm_gemm import FuseGemmGemm
+from rowmax.passes.lower_gemm_gemm import LowerGemmGemm
 from rowmax.passes.tile import Tile
 from rowmax.target import Target
 
@@ -30,8 +32,12 @@ class Pipeline:
 
     @property
     def passes(self) -> list[Pass]:
-        every: list[Pass] = [ConvertToOnlineAttention(), Tile(self.target), Decompose(self.target)]
-        return every[: STAGES.index(self.until)]
+        stages: list[list[Pass]] = [
+            [ConvertToOnlineAttention()],
+            [LowerGemmGemm(self.target), Tile(self.target)],
+            [Decompose(self.target)],
+        ]
+        return [step for stage in stages[: STAGES.index(self.until)] for step in stage]
 
     def run(self, module: Module) -> None:
         module.verify()
@@ -42,6 +48,8 @@ class Pipeline:
 
 PASSES: dict[str, Callable[[Target], Pass]] = {
     "rowmax-convert-to-online-attention": lambda target: ConvertToOnlineAttention(),
+    "rowmax-fuse-gemm-gemm": lambda target: FuseGemmGemm(),
+    "rowmax-lower-gemm-gemm": LowerGemmGemm,
     "rowmax-tile": Tile,
     "rowmax-decompose": Decompose,
     "rowmax-pipeline": Pipeline,

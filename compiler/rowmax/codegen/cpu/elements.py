@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from rowmax.codegen import elementary
 from rowmax.codegen.cpu import functions
 from rowmax.ir.control import each
 from rowmax.ir.emit import Emitter
@@ -73,6 +74,8 @@ class Point(Emitter):
             return element.to(expr.kind.value)
         if expr.op in functions.FUNCTIONS:
             return functions.FUNCTIONS[expr.op](args[0])
+        if expr.op in elementary.FUNCTIONS:
+            return elementary.FUNCTIONS[expr.op](*args)
         if expr.op in ("min", "max") and expr.kind is Kind.F32:
             # Beside a number, the one-instruction form passes NaN on too.
             for bound, (limit, other) in zip(expr.args, (args, args[::-1]), strict=True):

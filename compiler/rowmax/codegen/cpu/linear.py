@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 from rowmax.codegen.cpu.elements import PLACE, Elements
 from rowmax.codegen.cpu.left import Left, is_read_in_place
-from rowmax.codegen.cpu.products import Ahead, RegisterTile, share
+from rowmax.codegen.cpu.products import Ahead, RegisterTile, cores_of, share
 from rowmax.codegen.cpu.rows import round_up
-from rowmax.codegen.cpu.schedule import host_cores
 from rowmax.ir.control import each, when
 from rowmax.ir.launch import Buffer, launch
 from rowmax.ir.memory import Pointer, stack
@@ -58,7 +57,7 @@ class Linear:
     def launch(self, rows: Value, out: Value, indices: Sequence[Expr]) -> Value:
         """Fill `out`, whose element for ROW and COLUMN is at `indices`."""
         most_rows, most_columns, _ = self._blocks
-        cores = host_cores() if self.target.name == "cpu" else 16
+        cores = cores_of(self.target)
         blocks = ceil_div(rows, most_rows)
         # A multiple of the cores, so that none waits at the end of a short product.
         groups = maximum(

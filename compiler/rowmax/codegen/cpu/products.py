@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from rowmax.codegen.cpu.microkernel import as_rows, outer_product
+from rowmax.codegen.cpu.schedule import host_cores
 from rowmax.codegen.cpu.vectors import splat, tree
 from rowmax.ir.control import branch, each, loop
 from rowmax.ir.memory import Pointer
@@ -115,8 +116,13 @@ class RegisterTile:
         return [tree(Value.__add__, state[place::area]) for place in range(area)]
 
 
+def cores_of(target: Target) -> int:
+    """How many cores to plan for."""
+    return host_cores() if target.name == "cpu" else 16
+
+
 def share(total: Integer, parts: Value, number: Value, unit: int = 1) -> tuple[Value, Value]:
-    """The start and the length of one of `parts` even shares of `total`. They start at multiples of `unit`."""
+    """The start and the length of one of `parts` even shares of `total`. Each starts at a whole `unit`."""
     units = ceil_div(as_value(total), unit)
     start = number * units // parts * unit
     return start, minimum((number + 1) * units // parts * unit, total) - start

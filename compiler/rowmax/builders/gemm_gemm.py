@@ -1,0 +1,141 @@
+"""`pointwise(a @ b) @ c` in standard linalg ops, grouped so that the pipeline makes them one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+from rowmax.builders.attention_signature import table_name
+from rowmax.builders.signature import Dim, Operand, Size, entry
+from rowmax.ir import linalg, tensors
+from rowmax.ir.emit import Emitter
+from rowmax.ir.value import Integer, Value, as_value
+from rowmax.target import Target
+from rowmax.trace import expr as ex
+from rowmax.trace.expr import Expr, Kind
+from rowmax.trace.tracer import Slot
+from rowmax.trace.variables import SCORE
+
+Loops = Sequence[int | None]
+"""The loop along each axis of a tensor; None for an axis of size 1 that is broadcast."""
+
+
+def element(number: int, dtype: str) -> Expr:
+    """Stands for an element of an extra operand."""
+    return ex.var(("operand", number), Kind.of(dtype))
+
+
+def build(
+    target: Target,
+    arguments: Sequence[tuple[str, str, tuple[Size, ...]]],
+    results: Sequence[tuple[Size, ...]],
+    pointwise: Expr,
+    tables: Sequence[Slot],
+) -> None:
+    """`main`, of a, b, c and the extra operands, each as (name, dtype, shape), and then of the tables.
+
+    `pointwise` is of SCORE and of each extra operand's `element`. A second result is the intermediate.
+    """
+    operands = [Operand(*argument) for argument in arguments]
+    looked_up = [
+        Operand(table_name(slot), slot.dtype, [Dim(f"{slot}_{axis}", plus=1) for axis in range(slot.rank)])
+        for slot in tables
+    ]
+    returned = [
+        Operand(name, operands[0].dtype, shape) for name, shape in zip(("out", "intermediate"), results)
+    ]
+    depth, (keys, width) = operands[0].shape[-1], operands[2].shape[-2:]
+    both = depth + width if isinstance(depth, int) and isinstance(width, int) else 1
+    # With few rows the time goes to reading b and c, as if there were several more.
+    work = [*results[0][:-2], Dim(str(results[0][-2]), plus=8), keys, both]
+    with entry([*operands, *looked_up], returned, work=work) as call:
+        a, b, c, *extras = (call[operand.name] for operand in operands)
+        sources: dict[Hashable, Value] = {slot: call[table_name(slot)] for slot in tables}
+        call.results += gemm_gemm(a, b, c, lambda *_: pointwise, extras, len(results) > 1, sources)
+
+
+def gemm_gemm(
+    a: Value,
+    b: Value,
+    c: Value,
+    pointwise: Callable[..., Expr] | None = None,
+    operands: Sequence[Value] = (),
+    return_intermediate: bool = False,
+    sources: Mapping[Hashable, Value] | None = None,
+) -> list[Value]:
+    """The result and, if asked, `pointwise(a @ b, *operands)`, both of a's element type.
+
+    Batch axes and operands broadcast along the axes that they lack or whose static size is 1. `sources`
+    has the tensors that `pointwise` loads from by name.
+    """
+    batch = _broadcast([tensors.sizes(x)[:-2] for x in (a, b)])
+    shape = [*batch, tensors.size(a, len(a.type.shape) - 2), tensors.sizes(b)[-1]]
+    out_shape = [*_broadcast([batch, tensors.sizes(c)[:-2]]), shape[-2], tensors.sizes(c)[-1]]
+    zeros, out_zeros = (tensors.filled(as_value(0.0), sizes) for sizes in (shape, out_shape))
+    dtypes = dict.fromkeys(["float32", *[a.dtype] * return_intermediate])
+    between, out = [tensors.empty(dtype, shape) for dtype in dtypes], tensors.empty(a.dtype, out_shape)
+    variables = [element(number, operand.dtype) for number, operand in enumerate(operands)]
+    function = ex.cast(pointwise(SCORE, *variables), Kind.F32) if pointwise else SCORE
+
+    def activate(product: Value, *elements: Value) -> list[Value]:
+        bound = {
+            variable: x.to(variable.kind.value) for variable, x in zip(variables, elements, strict=False)
+        }
+        value = Emitter({SCORE: product, **bound}, sources)(function)
+        return [value.to(dtype) for dtype in dtypes]
+
+    types = [out.type, *[between[-1].type] * return_intermediate]
+    with linalg.gemm_gemm_group(types) as (group, results):
+        activated = [_matmul(a, b, zeros)]
+        if function is not SCORE or len(between) > 1:
+            activated = _elementwise([*activated, *operands], between, activate)
+        result = _matmul(activated[0], c, out_zeros)
+        if a.dtype != "float32":
+            (result,) = _elementwise([result], [out], lambda total, _: [total.to(a.dtype)])
+        results += [result, *[activated[-1]] * return_intermediate]
+    return group.results
+
+
+def _broadcast(shapes: Sequence[Sequence[Integer]]) -> list[Integer]:
+    result: list[Integer] = []
+    for back in range(max(map(len, shapes)), 0, -1):
+        sizes = [shape[-back] for shape in shapes if len(shape) >= back]
+        result.append(next((n for n in sizes if not (isinstance(n, int) and n == 1)), 1))
+    return result
+
+
+def _loops(shape: Sequence[int | None], whole: Sequence[int | None]) -> list[int | None]:
+    """For each axis of `shape`, the axis of `whole` that it broadcasts to."""
+    axes = range(len(whole) - len(shape), len(whole))
+    return [None if size == 1 != whole[axis] else axis for axis, size in zip(axes, shape, strict=True)]
+
+
+def _generic(
+    inputs: Sequence[tuple[Value, Loops]],
+    outputs: Sequence[Value],
+    rank: int,
+    body: Callable[..., Sequence[Value]],
+) -> list[Value]:
+    parallel = range(len(outputs[0].type.shape))
+    known = [(value, [loop or 0 for loop in loops]) for value, loops in inputs]
+    op = tensors.generic(known, [(output, parallel) for output in outputs], body)
+    linalg.set_indexing(op, rank, [*(loops for _, loops in inputs), *[parallel] * len(outputs)])
+    return op.results
+
+
+def _matmul(left: Value, right: Value, zeros: Value) -> Value:
+    batch = zeros.type.shape[:-2]
+    row, column, summed = range(len(batch), len(batch) + 3)
+    inputs = [
+        (left, [*_loops(left.type.shape[:-2], batch), row, summed]),
+        (right, [*_loops(right.type.shape[:-2], batch), summed, column]),
+    ]
+    return _generic(
+        inputs, [zeros], summed + 1, lambda x, y, total: [total + x.to("float32") * y.to("float32")]
+    )[0]
+
+
+def _elementwise(
+    inputs: Sequence[Value], outputs: Sequence[Value], body: Callable[..., Sequence[Value]]
+) -> list[Value]:
+    whole = outputs[0].type.shape
+    return _generic([(x, _loops(x.type.shape, whole)) for x in inputs], outputs, len(whole), body)

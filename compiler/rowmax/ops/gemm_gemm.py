@@ -1,0 +1,148 @@
+"""Two matrix products with a pointwise function between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rowmax.api.operation import flag, floats, run
+from rowmax.builders import gemm_gemm as builder
+from rowmax.builders.signature import Size
+from rowmax.errors import ArgumentError, ArgumentTypeError
+from rowmax.spec import FLOATS
+from rowmax.trace.expr import Expr, Kind
+from rowmax.trace.table import as_float32
+from rowmax.trace.tracer import Tables, trace
+from rowmax.trace.variables import SCORE
+from rowmax_runtime import arrays
+
+Shape = tuple[int, ...]
+
+
+def gemm_gemm(
+    a: Any,
+    b: Any,
+    c: Any,
+    pointwise: Callable[..., Any] | None = None,
+    return_intermediate: bool = False,
+    *,
+    operands: Sequence[Any] = (),
+    out: Any = None,
+    target: str = "cpu",
+) -> Any:
+    """`pointwise(a @ b, *operands) @ c` in one kernel, which keeps no more than a tile of the intermediate.
+
+    a is [..., M, K], b is [..., K, N] and c is [..., N, O]. The leading axes broadcast as in NumPy.
+
+    Args:
+        pointwise: A function of one element of the product and one of each operand, traced like a mod.
+            An array that it captures, as in `lambda x: x + bias`, is one more operand.
+        return_intermediate: Give `(result, pointwise(a @ b))`.
+        operands: Arrays of floats or booleans that broadcast to the shape of `a @ b`.
+    """
+    dtype, (a_shape, b_shape, c_shape) = _matrices(a, b, c)
+    batch = _broadcast("a and b", a_shape, b_shape)
+    out_batch = _broadcast("a @ b and c", (*batch, a_shape[-2], b_shape[-1]), c_shape)
+    if not isinstance(operands, tuple | list):
+        raise ArgumentTypeError(
+            f"operands is a {type(operands).__name__}; it must be a tuple, such as (bias,)"
+        )
+    extras = _Operands()
+    elements = [extras.add(operand, f"operands[{number}]") for number, operand in enumerate(operands)]
+    if pointwise is None and operands:
+        raise ArgumentError("operands were given without a pointwise function to receive them")
+    function = (
+        SCORE if pointwise is None else trace(pointwise, (SCORE, *elements), Kind.F32, extras, "pointwise")
+    )
+
+    # An axis is static only where it is broadcast, so that other sizes need no other kernel.
+    whole = dict(
+        zip(
+            (*(f"batch{axis}" for axis in range(len(out_batch))), "M", "N"),
+            (*out_batch, a_shape[-2], b_shape[-1]),
+            strict=True,
+        )
+    )
+    depth, width = a_shape[-1] or "K", c_shape[-1] or "O"
+
+    def symbols(shape: Shape) -> tuple[Size, ...]:
+        axes = list(whole.items())[len(whole) - len(shape) :]
+        return tuple(name if size == full else 1 for size, (name, full) in zip(shape, axes, strict=True))
+
+    product = (*batch, a_shape[-2], b_shape[-1])
+    arguments = [
+        ("a", dtype, (*symbols(a_shape)[:-2], "M", depth)),
+        ("b", dtype, (*symbols(b_shape)[:-2], depth, "N")),
+        ("c", dtype, (*symbols(c_shape)[:-2], "N", width)),
+    ]
+    for number, (name, element_type, shape) in enumerate(extras.described):
+        pairs = zip(reversed(shape), reversed(product), strict=False)
+        if len(shape) > len(product) or any(size not in (1, full) for size, full in pairs):
+            raise ArgumentError(
+                f"{name} has shape {shape}; it must broadcast to {product}, the shape of a @ b"
+            )
+        arguments.append((f"operand{number}", element_type, symbols(shape)))
+    results = [
+        (*list(whole)[:-1], width),
+        *[symbols(product)] * flag(return_intermediate, "return_intermediate"),
+    ]
+    attributes = (tuple(arguments), tuple(results), function, tuple(extras.slots))
+    return run(builder.build, attributes, (a, b, c, *extras.values, *extras.arrays), target, out)
+
+
+class _Operands(Tables):
+    """The arrays that `pointwise` uses elementwise, whether passed or captured, beside its tables."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: list[Any] = []
+        self.described: list[tuple[str, str, Shape]] = []
+        self._captured: dict[int, tuple[Any, Expr]] = {}
+
+    def add(self, value: Any, name: str) -> Expr:
+        if isinstance(value, bool | int | float):
+            value = np.asarray(value, bool if isinstance(value, bool) else float)
+        dtype, shape = arrays.describe(value, name)
+        if dtype == "float64":
+            value, dtype = as_float32(arrays.as_numpy(value, name)), "float32"
+        if dtype not in (*FLOATS, "bool"):
+            raise ArgumentTypeError(f"{name} has dtype {dtype}; it must hold floats or booleans")
+        self.values.append(value if shape else value.reshape(1))
+        self.described.append((name, dtype, shape or (1,)))
+        return builder.element(len(self.values) - 1, dtype)
+
+    def whole(self, source: Any) -> Expr:
+        if id(source) not in self._captured:
+            self._captured[id(source)] = source, self.add(source, "an array that pointwise captures")
+        return self._captured[id(source)][1]
+
+
+def _matrices(a: Any, b: Any, c: Any) -> tuple[str, list[Shape]]:
+    """The element type and the shapes, whose last two axes fit together."""
+    dtype, shapes = floats(a, "a")[0], []
+    for name, value, form in (("a", a, "M, K"), ("b", b, "K, N"), ("c", c, "N, O")):
+        element_type, shape = floats(value, name)
+        if len(shape) < 2:
+            raise ArgumentError(f"{name} has shape {shape}; it must be [..., {form}]")
+        if element_type != dtype:
+            raise ArgumentTypeError(f"{name} has dtype {element_type} but a has {dtype}; they must match")
+        shapes.append(shape)
+    for left, right, first, second in zip("ab", "bc", shapes, shapes[1:], strict=False):
+        if first[-1] != second[-2]:
+            raise ArgumentError(
+                f"{left} has {first[-1]} columns but {right} has {second[-2]} rows; they must match"
+            )
+    return dtype, shapes
+
+
+def _broadcast(names: str, first: Shape, second: Shape) -> Shape:
+    if first[:-2] == second[:-2]:
+        return first[:-2]
+    try:
+        return np.broadcast_shapes(first[:-2], second[:-2])
+    except ValueError:
+        raise ArgumentError(
+            f"{names} have shapes {first} and {second}; their leading axes must broadcast"
+        ) from None

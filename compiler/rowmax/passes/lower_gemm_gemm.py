@@ -1,0 +1,124 @@
+"""`--rowmax-lower-gemm-gemm`: each group of two matrix products becomes one launch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rowmax.codegen.backend import backend_for
+from rowmax.codegen.chain import Chain, Result
+from rowmax.codegen.cpu.chain import ChainKernel
+from rowmax.ir import linalg, tensors
+from rowmax.ir.core import Op, binder, erase_unused, replace_uses
+from rowmax.ir.emit import Emitter
+from rowmax.ir.module import Module
+from rowmax.ir.value import Value
+from rowmax.passes.chain import read_chain
+from rowmax.passes.problem import Output, Problem
+from rowmax.passes.structure import UnfitError
+from rowmax.passes.tile import TARGET, launch_problem
+from rowmax.passes.views import Access, Destination
+from rowmax.schedule import Shape
+from rowmax.target import Target
+from rowmax.trace import expr as ex
+
+GPU_MAX_DIM = 256
+"""The greatest depth and width that a GPU's registers hold."""
+
+_REPLACED = frozenset({"arith", "math", "tensor", "linalg"})
+
+
+@dataclass(frozen=True)
+class LowerGemmGemm:
+    """Make one kernel of each GEMM+GEMM group. One that the target cannot fuse is left to IREE."""
+
+    target: Target
+
+    def run(self, module: Module) -> None:
+        for function in module.functions:
+            groups = [op for op in function.find(linalg.GROUP) if op.get(linalg.GEMM_GEMM)]
+            for group in groups:
+                try:
+                    self._lower(group)
+                    module.set(TARGET, self.target.name)
+                except UnfitError:
+                    _inline(group)
+            if groups:
+                erase_unused(function, _REPLACED)
+
+    def _lower(self, group: Op) -> None:
+        chain = read_chain(group.body.ops[:-1], group.body.yielded)
+        shape = None if self.target.kind == "cpu" else _gpu_shape(chain, self.target)
+        with group.before():
+            host = Emitter()
+            outputs = [
+                tensors.empty(
+                    result.dtype,
+                    [
+                        host(n) if s is None else s
+                        for n, s in zip(result.shape, value.type.shape, strict=True)
+                    ],
+                )
+                for result, value in zip((chain.output, *chain.intermediates), group.results, strict=True)
+            ]
+            if shape is None:
+                for holds, message in chain.agreements:
+                    if not holds.is_const(True):
+                        tensors.require(host(holds), message)
+                group.replace(*ChainKernel(chain, self.target).launch(outputs))
+            else:
+                for old, new in zip(group.results, outputs, strict=True):
+                    replace_uses(old, new)
+                launch_problem(group, _problem(chain, shape, outputs), self.target)
+                group.erase()
+
+
+def _gpu_shape(chain: Chain, target: Target) -> Shape:
+    if not all(n.op == "const" and 0 < n.value <= GPU_MAX_DIM for n in (chain.depth, chain.width)):
+        raise UnfitError(f"the depth and the width are not both static and from 1 to {GPU_MAX_DIM}")
+    if [result.value for result in chain.intermediates] not in ([], [chain.pointwise]):
+        raise UnfitError("an intermediate other than the second product's own factor has users")
+    a, b, c = (load.value.dtype for load in (chain.a, chain.b, chain.c))
+    shape = Shape(a, b, c, chain.depth.value, chain.width.value, 1)
+    try:
+        backend_for(target).schedule(shape)
+    except ValueError as error:
+        raise UnfitError(str(error)) from None
+    return shape
+
+
+def _problem(chain: Chain, shape: Shape, outputs: list[Value]) -> Problem:
+    """The chain as an attention without a softmax, whose results take the place of `outputs`."""
+
+    def output(result: Result, tensor: Value, columns: int) -> Output:
+        destination = Destination(binder(tensor), result.shape, result.indices)
+        return Output(destination, result.dtype, columns, result.value)
+
+    q, k, v = (Access(load.value, load.args) for load in (chain.a, chain.b, chain.c))
+    return Problem(
+        shape=shape,
+        batch=chain.batch,
+        rows=chain.rows,
+        keys=chain.keys,
+        ragged_rows=None,
+        rows_per_position=ex.const(1),
+        typical_keys=chain.keys,
+        agreements=[*chain.agreements, (chain.rows <= ex.MAX_EXTENT, "there are more than 2**29 rows")],
+        q=q,
+        k=k,
+        v=v,
+        scale=ex.const(1.0),
+        score=chain.pointwise,
+        keep=ex.const(True),
+        bias=ex.const(0.0),
+        outputs=[output(chain.output, outputs[0], shape.width)],
+        epilogue=[],
+        softmax=False,
+        weights=output(chain.intermediates[0], outputs[1], 1) if chain.intermediates else None,
+    )
+
+
+def _inline(group: Op) -> None:
+    results = group.body.yielded
+    for op in group.body.ops[:-1]:
+        op.move_before(group)
+    group.replace(*results)
