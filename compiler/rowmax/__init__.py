@@ -1,8 +1,12 @@
 """rowmax compiles attention: any variant as one fused kernel, for CPUs and GPUs."""
 
+import importlib
+from types import ModuleType
+
 from rowmax import mods, testing
 from rowmax.api.attention import attention, paged_attention, varlen_attention
 from rowmax.api.compile import compile
+from rowmax.api.serving import append_kv, merge_attention
 from rowmax.errors import RowmaxError
 from rowmax.kernel import Kernel
 from rowmax.spec import AttentionSpec
@@ -15,9 +19,11 @@ __all__ = [
     "AttentionSpec",
     "Kernel",
     "RowmaxError",
+    "append_kv",
     "attention",
     "compile",
     "get_num_threads",
+    "merge_attention",
     "mods",
     "paged_attention",
     "set_num_threads",
@@ -25,3 +31,10 @@ __all__ = [
     "testing",
     "varlen_attention",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These are imported on first use, since two of them need packages that may not be installed."""
+    if name in ("onnx", "ops", "torch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

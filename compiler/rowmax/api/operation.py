@@ -55,6 +55,8 @@ class _Variant:
         """The kernel, if it takes these operands. A mistake is found before seconds are spent compiling."""
         with self._source() as module:
             signature = Signature(publish_signature(module))
+        if len(operands) < len(signature.arguments):
+            raise ArgumentTypeError(f"an array is None; these are needed: {', '.join(signature.positions)}")
         shapes = []
         for parameter, value in zip(signature.arguments, operands, strict=True):
             if arrays.device_of(value):

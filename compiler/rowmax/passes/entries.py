@@ -21,12 +21,14 @@ from rowmax.ir.module import Module
 from rowmax.ir.read import Reader
 from rowmax.ir.types import ELEMENTS, I64, Type, tensor
 from rowmax.ir.value import Value, emit
+from rowmax.passes.boxing import boxed
 
 Dispatch = Callable[[Op, Callable[[Value], Value], Value], list[Value]]
 
 _DIRECT = "__direct_"  # iree-run-module overlooks such names when it seeks a module's only function.
 _BUFFER = Type("!hal.buffer")
 _STAND_IN = tensor("int8", (64,))
+_DIRECT_OPS = (LAUNCH, "tensor.empty", "flow.tensor.splat", "tensor.dim", "cf.assert")
 
 
 def table_slots(function: Op) -> dict[Hashable, int] | None:
@@ -35,7 +37,7 @@ def table_slots(function: Op) -> dict[Hashable, int] | None:
         return None
     for op in function.body.ops[:-1]:
         is_scalar = op.name.startswith("arith.") and not op.results[0].type.container
-        if not is_scalar and op.name not in (LAUNCH, "tensor.empty", "tensor.dim", "cf.assert"):
+        if not is_scalar and op.name not in _DIRECT_OPS:
             return None
     arguments, returned = function.body.arguments, function.body.yielded
     results = returned[: len(json.loads(function.get(SIGNATURE))["results"])]
@@ -117,8 +119,8 @@ def publish_signature(module: Module) -> dict[str, Any]:
     ]
     if not public:
         raise module.error("has no public function to call")
-    name = "main" if "main" in public else public[0]
-    function = names[name]
+    function = boxed(module, names["main" if "main" in public else public[0]])
+    name = function.get("sym_name")
     described = json.loads(function.get(SIGNATURE)) if function.get(SIGNATURE) else _describe(function)
     signature = {"function": name, "direct": _DIRECT + name if _DIRECT + name in names else None, **described}
     function.set("iree.reflection", {**function.get("iree.reflection", {}), "rowmax": json.dumps(signature)})
@@ -133,8 +135,7 @@ def _describe(function: Op) -> dict[str, Any]:
             raise function.error(
                 f"has {name} of type {value.type}; a kernel takes and gives tensors and scalars"
             )
-        scalar = {} if value.type.is_tensor else {"scalar": True}
-        return {"name": name, "dtype": value.dtype, "shape": list(value.type.shape), **scalar}
+        return {"name": name, "dtype": value.dtype, "shape": list(value.type.shape)}
 
     returned = function.blocks[-1].yielded
     return {

@@ -1,0 +1,135 @@
+"""Around attention in a server: filling a cache, and joining attention over parts of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rowmax.api.operation import floats, require_form, run
+from rowmax.builders import cache
+from rowmax.builders import merge_attention as merge
+from rowmax.errors import ArgumentError, ArgumentTypeError
+from rowmax.spec import FLOATS, FLOATS_8, dtype_name, finite, one_of
+from rowmax_runtime import arrays
+
+_LAYOUTS = {"bhsd": "batch, heads, length, head dim", "bshd": "batch, length, heads, head dim"}
+_BYTES = (*FLOATS_8, "int8")
+# A kernel takes a limited number of arrays.
+_MOST_SEPARATE_PARTS = 8
+
+
+def append_kv(
+    k_cache: Any,
+    v_cache: Any,
+    k: Any,
+    v: Any,
+    kv_lengths: Any,
+    page_table: Any = None,
+    *,
+    layout: str = "bhsd",
+    k_scale: Any = None,
+    v_scale: Any = None,
+    target: str = "cpu",
+) -> Any:
+    """Write token i of k and v at position `kv_lengths[b] + i` of the caches, in place.
+
+    k and v are [B, Hkv, tokens, D] and the caches [B, Hkv, capacity, D]; with `layout="bshd"` lengths come
+    before heads. With a `page_table` the caches are [P, Hkv, page, D] in either layout. `kv_lengths` is not
+    changed. Nothing is written if a sequence would overflow or a page id in use is out of range.
+
+    Args:
+        k_scale, v_scale: For float k and v and an 8-bit cache: a number or [Hkv], which they are divided by.
+    """
+    one_of(layout, "layout", _LAYOUTS)
+    cache_dtype, k_shape = arrays.describe(k_cache, "k_cache")
+    v_shape = arrays.describe(v_cache, "v_cache")[1]
+    if cache_dtype not in FLOATS:
+        dtype_name(cache_dtype, "k_cache", FLOATS + _BYTES)
+    for name, shape in (("k_cache", k_shape), ("v_cache", v_shape)):
+        require_form(
+            name, shape, [_LAYOUTS[layout] if page_table is None else "pages, heads, page, head dim"]
+        )
+        if not shape[3]:
+            raise ArgumentError(f"{name} has shape {shape}; its head dim must be at least 1")
+    dtype = arrays.describe(k, "k")[0]
+    if v is None or kv_lengths is None:
+        raise ArgumentTypeError(f"{'v' if v is None else 'kv_lengths'} is None; it must be an array")
+    is_scaled = cache_dtype in _BYTES and dtype in FLOATS
+    if is_scaled:
+        if k_scale is None or v_scale is None:
+            raise ArgumentTypeError(
+                f"k is {dtype} and k_cache is {cache_dtype}, so k_scale and v_scale are needed (1.0 scales "
+                f"nothing); or pass k and v as {cache_dtype}"
+            )
+        k_scale, v_scale = _divisor(k_scale, "k_scale"), _divisor(v_scale, "v_scale")
+    elif dtype != cache_dtype:
+        raise ArgumentTypeError(f"k is {dtype} but k_cache is {cache_dtype}; they must match")
+    elif k_scale is not None or v_scale is not None:
+        raise ArgumentError(
+            f"k and k_cache are both {dtype}, so it is copied as it is; k_scale and v_scale are only for "
+            "float k and v with an 8-bit cache"
+        )
+    attributes = (cache_dtype, dtype, (k_shape[3], v_shape[3]), page_table is not None, layout, is_scaled)
+    return run(
+        cache.build, attributes, (k_cache, v_cache, k, v, kv_lengths, page_table, k_scale, v_scale), target
+    )
+
+
+def _divisor(value: Any, name: str) -> Any:
+    """A scale as f32. One on a device is passed on as it is."""
+    if arrays.device_of(value):
+        return value
+    given = arrays.as_numpy(value, name) if hasattr(value, "__dlpack__") else np.asarray(value, dtype=object)
+    for number in given.ravel().tolist():
+        if not np.float32(finite(number, name)):
+            raise ArgumentError(f"{name} is {number}; k and v are divided by their scales, so none may be 0")
+    return given.astype(np.float32)
+
+
+def merge_attention(
+    outs: Any, lses: Any, *, layout: str = "bhsd", out: Any = None, target: str = "cpu"
+) -> Any:
+    """(out, lse) of attention over all keys, from those of attention over disjoint parts of the keys.
+
+    Each is a sequence of what `return_lse=True` gives, or those stacked along a first axis: outputs
+    [B, H, L, D] or with `layout="bshd"` [B, L, H, D], and log-sum-exps [B, H, L]; or, from varlen attention,
+    [tokens, H, D] and [H, tokens]. A part whose log-sum-exp is -inf has no effect, whatever its output holds.
+    """
+    one_of(layout, "layout", _LAYOUTS)
+    sides = {"outs": outs, "lses": lses}
+    counts = [len(x) if isinstance(x, list | tuple) else None for x in (outs, lses)]
+    if 0 in counts:
+        raise ArgumentError(f"{'outs' if counts[0] == 0 else 'lses'} is empty; at least one part is needed")
+    if None not in counts and counts[0] != counts[1]:
+        raise ArgumentError(f"outs has {counts[0]} parts but lses has {counts[1]}; they must match")
+    parts = None if None in counts or len(outs) > _MOST_SEPARATE_PARTS else len(outs)
+    forms = (_LAYOUTS[layout], "tokens, heads, head dim")
+    if parts is None:
+        operands = [_stacked(x, name) if isinstance(x, list | tuple) else x for name, x in sides.items()]
+        dtype, shape = floats(operands[0], "outs", *(f"parts, {form}" for form in forms))
+        if not shape[0]:
+            raise ArgumentError(f"outs has shape {shape}; at least one part is needed")
+        shape = shape[1:]
+    else:
+        operands = [*outs, *lses]
+        dtype, shape = floats(outs[0], "outs[0]", *forms)
+    if any(operand is None for operand in operands):
+        raise ArgumentTypeError("outs and lses must hold arrays, but there is a None")
+    if not shape[-1]:
+        raise ArgumentError(f"the outputs have shape {shape}; their head dim must be at least 1")
+    attributes = (dtype, shape[-1], "varlen" if len(shape) == 3 else layout, parts)
+    return run(merge.build, attributes, operands, target, out)
+
+
+def _stacked(parts: Sequence[Any], name: str) -> Any:
+    first = arrays.describe(parts[0], f"{name}[0]")
+    for n, part in enumerate(parts):
+        if (found := arrays.describe(part, f"{name}[{n}]")) != first:
+            raise ArgumentError(
+                f"{name}[{n}] is {found[0]} {found[1]} but {name}[0] is {first[0]} {first[1]}; they must match"
+            )
+    if arrays.device_of(parts[0]):
+        return arrays.namespace(parts[0]).stack(list(parts))
+    return arrays.like(np.stack([arrays.as_numpy(x, f"{name}[{n}]") for n, x in enumerate(parts)]), parts[0])

@@ -1,0 +1,131 @@
+"""Writing new keys and values into a cache in place.
+
+linalg has no scatter, so this is a launch on every target.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from rowmax.builders.quantize import quantize
+from rowmax.builders.signature import Dim, Operand, Size, entry
+from rowmax.codegen.cpu.ops.grid import Row, each_row, extent, unflatten
+from rowmax.codegen.cpu.rows import chunks
+from rowmax.ir.control import each, when
+from rowmax.ir.launch import Buffer, launch, thread
+from rowmax.ir.structured import broadcast_indices, static_size
+from rowmax.ir.value import Integer, Value
+from rowmax.target import Target
+
+_GPU_THREADS = 64
+
+
+def build(
+    target: Target,
+    cache_dtype: str,
+    dtype: str,
+    widths: tuple[int, int],
+    is_paged: bool,
+    layout: str,
+    is_scaled: bool,
+) -> None:
+    def axes(length: str) -> list[Size]:
+        return ["batch", "kv_heads", length] if layout == "bhsd" else ["batch", length, "kv_heads"]
+
+    slots: list[Size] = ["pages", "kv_heads", "page_size"] if is_paged else axes("capacity")
+    sides = list(zip("kv", widths, strict=True))
+    arguments = [
+        *(Operand(f"{name}_cache", cache_dtype, [*slots, width], written=True) for name, width in sides),
+        *(Operand(name, dtype, [*axes("tokens"), width]) for name, width in sides),
+        Operand("kv_lengths", "int32", ["batch"]),
+    ]
+    capacity = ["pages_per_sequence", "page_size"] if is_paged else ["capacity"]
+    checks: list[dict[str, object]] = [
+        {"kind": "lengths", "of": "kv_lengths", "capacity": capacity, "adding": "tokens"}
+    ]
+    if is_paged:
+        arguments.append(Operand("page_table", "int32", ["batch", "pages_per_sequence"]))
+        sizes = {"page_size": "page_size", "pages": "pages", "adding": "tokens"}
+        checks.append({"kind": "pages", "of": "page_table", "lengths": "kv_lengths", **sizes})
+    if is_scaled:
+        arguments += [Operand(f"{name}_scale", "float32", [Dim("kv_heads", broadcast=True)]) for name in "kv"]
+    with entry(arguments, [], checks=checks, work=[*axes("tokens"), 8 * sum(widths)]) as call:
+        call.results += append(
+            target,
+            [call["k_cache"], call["v_cache"]],
+            [call["k"], call["v"]],
+            call["kv_lengths"],
+            call.arguments.get("page_table"),
+            layout=layout,
+            scales=[call["k_scale"], call["v_scale"]] if is_scaled else [],
+        )
+
+
+def append(
+    target: Target,
+    caches: Sequence[Value],
+    rows: Sequence[Value],
+    kv_lengths: Value,
+    page_table: Value | None = None,
+    *,
+    layout: str = "bhsd",
+    scales: Sequence[Value] = (),
+) -> list[Value]:
+    """The caches with token i of `rows` at position `kv_lengths[b] + i`. One that has no place is dropped.
+
+    With `scales`, the rows are divided by them and rounded to the 8 bits of the caches.
+    """
+    length_axis = layout.index("s")
+    with _each_token(target, rows, caches) as row:
+        b, head = row.index[0], row.index[layout.index("h")]
+        position = Buffer.of(kv_lengths).at(b).load().to("int64") + row.index[length_axis]
+        if page_table is None:
+            capacity = extent(caches[0], length_axis)
+        else:
+            capacity = extent(page_table, 1) * extent(caches[0], 2)
+        with when((position >= 0) & (position < capacity)):
+            if page_table is None:
+                place = [b, head, position] if layout == "bhsd" else [b, position, head]
+            else:
+                size = extent(caches[0], 2)
+                place = [
+                    Buffer.of(page_table).at(b, position // size).load().to("int64"),
+                    head,
+                    position % size,
+                ]
+            with when((place[0] >= 0) & (place[0] < extent(caches[0], 0))):
+                for side, (new, cache) in enumerate(zip(rows, row.outputs, strict=True)):
+                    source, slot = Buffer.of(new).at(*row.index), cache.at(*place)
+                    for start, count in _columns(target, static_size(new, 3)):
+                        if scales:
+                            scale = (
+                                Buffer.of(scales[side]).at(*broadcast_indices(scales[side], [head])).load()
+                            )
+                            bits = quantize((source + start).load(count) / scale, cache.dtype)
+                        else:
+                            bits = (source + start).load_bits(count)
+                        (slot + start).store_bits(bits)
+    return row.results
+
+
+@contextlib.contextmanager
+def _each_token(target: Target, rows: Sequence[Value], caches: Sequence[Value]) -> Iterator[Row]:
+    """For each token of each head: on a GPU, a workgroup."""
+    first = rows[0]
+    if target.kind == "cpu":
+        with each_row("append_kv", first, 3, sum(static_size(new, 3) for new in rows), caches) as row:
+            yield row
+        return
+    total = extent(first, 0) * extent(first, 1) * extent(first, 2)
+    with launch("append_kv", total, caches, threads=_GPU_THREADS) as kernel:
+        index = unflatten(kernel.workgroup, [extent(first, axis) for axis in range(3)])
+        yield Row(index, [Buffer.of(cache) for cache in kernel.outputs], kernel.results)
+
+
+def _columns(target: Target, width: int) -> Iterator[tuple[Integer, int]]:
+    """The starts and the lanes of this thread's part of a row."""
+    if target.kind == "cpu":
+        yield from chunks(width, 2 * target.lanes)
+    else:
+        yield from ((column, 0) for column in each(thread(), width, _GPU_THREADS))

@@ -1,0 +1,121 @@
+"""Attention over all keys, from attention over disjoint parts of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rowmax.builders.signature import Operand, Size, entry
+from rowmax.codegen.cpu.ops import elements
+from rowmax.codegen.cpu.ops.grid import each_row, extent
+from rowmax.codegen.cpu.rows import chunks
+from rowmax.codegen.cpu.vectors import splat
+from rowmax.ir import tensors
+from rowmax.ir.control import loop
+from rowmax.ir.launch import Buffer
+from rowmax.ir.structured import element, static_size, tabulate
+from rowmax.ir.value import Integer, Value, as_value, elementwise, maximum, select
+from rowmax.target import Target
+
+_LOWEST = -3.4028234663852886e38
+# For each layout, the axes of an output but the last, and which of them the log-sum-exp has.
+_AXES = {
+    "bhsd": (("batch", "heads", "queries"), (0, 1, 2)),
+    "bshd": (("batch", "queries", "heads"), (0, 2, 1)),
+    "varlen": (("tokens", "heads"), (1, 0)),
+}
+
+Read = Callable[[Value, Sequence[Integer], int], Value]
+"""Some lanes of a tensor, or with none a scalar, from these indices on."""
+
+
+def build(target: Target, dtype: str, width: int, layout: str, parts: int | None) -> None:
+    """With no number of `parts`, they are stacked along a first axis."""
+    rows, order = _AXES[layout]
+    shape: list[Size] = [*rows, width]
+    lse_shape = [rows[axis] for axis in order]
+    stacked = ["parts"] if parts is None else []
+    suffixes = ["s"] if parts is None else [f"s_{n}" for n in range(parts)]
+    outs = [Operand(f"out{suffix}", dtype, [*stacked, *shape]) for suffix in suffixes]
+    lses = [Operand(f"lse{suffix}", "float32", [*stacked, *lse_shape]) for suffix in suffixes]
+    results = [Operand("out", dtype, shape), Operand("lse", "float32", lse_shape)]
+    with entry([*outs, *lses], results, work=[parts or "parts", *shape, 8]) as call:
+        given = _Parts([call[x.name] for x in outs], [call[x.name] for x in lses], parts is None, order)
+        call.results += _on_cpu(target, given) if target.kind == "cpu" else _portable(given)
+
+
+@dataclass(frozen=True)
+class _Parts:
+    outs: Sequence[Value]
+    lses: Sequence[Value]
+    is_stacked: bool
+    lse_order: Sequence[int]
+
+    def shapes(self) -> list[tuple[str, list[Integer]]]:
+        return [(x.dtype, tensors.sizes(x)[self.is_stacked :]) for x in (self.outs[0], self.lses[0])]
+
+    def merge(
+        self,
+        row: Sequence[Value],
+        columns: Sequence[tuple[Integer, int]],
+        read: Read,
+        exp: Callable[[Value], Value],
+    ) -> list[Value]:
+        """The log-sum-exp of a row, and its output at each of `columns`, which are starts and lanes."""
+        place = [row[axis] for axis in self.lse_order]
+
+        def fold(state: list[Value], body: Callable[..., list[Value]]) -> list[Value]:
+            if self.is_stacked:
+                count = extent(self.outs[0], 0)
+                return loop(0, count, 1, state, lambda n, s: body(self.outs[0], self.lses[0], [n], *s))
+            for out, lse in zip(self.outs, self.lses, strict=True):
+                state = body(out, lse, [], *state)
+            return state
+
+        (peak,) = fold(
+            [as_value(_LOWEST)], lambda _, lse, n, peak: [maximum(read(lse, [*n, *place], 0), peak)]
+        )
+
+        def add(out: Value, lse: Value, n: list[Value], total: Value, *sums: Value) -> list[Value]:
+            logit = read(lse, [*n, *place], 0)
+            weight, has_keys = exp(logit - peak), logit.ne(-math.inf)
+            values = (select(has_keys, read(out, [*n, *row, start], lanes), 0.0) for start, lanes in columns)
+            return [total + weight, *(value * weight + old for value, old in zip(values, sums, strict=True))]
+
+        total, *sums = fold([as_value(0.0), *(splat(0.0, lanes) for _, lanes in columns)], add)
+        is_empty = total.eq(0.0)
+        factor = select(is_empty, 0.0, 1.0 / total)
+        lse = select(is_empty, -math.inf, peak + elementwise("math.log", total))
+        return [lse, *(value * factor for value in sums)]
+
+
+def _on_cpu(target: Target, parts: _Parts) -> list[Value]:
+    def read(source: Value, index: Sequence[Integer], lanes: int) -> Value:
+        return Buffer.of(source).at(*index).load(lanes)
+
+    outputs = [tensors.empty(*shape) for shape in parts.shapes()]
+    width = static_size(outputs[0], -1)
+    with each_row("merge_attention", outputs[0], len(parts.lse_order), 2 * width, outputs) as row:
+        for start, count in chunks(width, 16 * target.lanes):
+            lse, values = parts.merge(row.index, [(start, count)], read, elements.exp)
+            row.outputs[0].at(*row.index, start).store(values)
+            row.outputs[1].at(*(row.index[axis] for axis in parts.lse_order)).store(lse)
+    return row.results
+
+
+def _portable(parts: _Parts) -> list[Value]:
+    def merge(row: Sequence[Value], *columns: tuple[Integer, int]) -> Value:
+        return parts.merge(
+            row,
+            columns,
+            lambda source, index, _: element(source, *index),
+            lambda x: elementwise("math.exp", x),
+        )[-1]
+
+    out, lse = parts.shapes()
+    axes = [parts.lse_order.index(axis) for axis in range(len(parts.lse_order))]
+    return [
+        tabulate(*out, lambda *index: merge(index[:-1], (index[-1], 0))),
+        tabulate(*lse, lambda *index: merge([index[axis] for axis in axes])),
+    ]

@@ -1,0 +1,1 @@
+"""The tuned CPU lowerings of the operations beside attention."""

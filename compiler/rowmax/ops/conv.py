@@ -1,0 +1,41 @@
+"""The short convolution in front of linear attention and state-space layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rowmax.api.operation import floats, run
+from rowmax.builders import conv
+from rowmax.errors import ArgumentError
+from rowmax.spec import one_of, whole_number
+from rowmax_runtime.signature import MAX_AXIS
+
+
+def causal_conv(
+    x: Any,
+    weight: Any,
+    *,
+    bias: Any = None,
+    state: Any = None,
+    activation: str = "none",
+    dilation: int = 1,
+    out: Any = None,
+    target: str = "cpu",
+) -> Any:
+    """(out, state): each channel convolved with its own K weights, the last of which is for the newest sample.
+
+    x is [B, C, T], weight is [C, 1, K] and bias is [C]. The state, [B, C, (K - 1) * dilation], holds the
+    samples just before x, and is zeros if it is left out.
+
+    Args:
+        activation: "none", or "silu", which is also called "swish".
+    """
+    dtype = floats(x, "x", "batch, channels, length")[0]
+    weight_dtype, shape = floats(weight, "weight", "channels, 1, K")
+    if not shape[2]:
+        raise ArgumentError(f"weight has shape {shape}; it must be [channels, 1, K] with K at least 1")
+    one_of(activation, "activation", ("none", "silu", "swish"))
+    dilation = whole_number(dilation, "dilation", 1, MAX_AXIS // shape[2])
+    types = weight_dtype, None if bias is None else floats(bias, "bias")[0]
+    attributes = (dtype, shape[2], *types, state is not None, activation != "none", dilation)
+    return run(conv.build, attributes, (x, weight, bias, state), target, out)
