@@ -59,15 +59,22 @@ def unaligned(array):
     return copy
 
 
+def forbid(part):
+    """Make the whole pages of a contiguous part of a `guarded` array unreadable."""
+    protect = ctypes.CDLL(None).mprotect
+    protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    start = part.ctypes.data + -part.ctypes.data % mmap.PAGESIZE
+    size = (part.ctypes.data + part.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    assert part.flags.c_contiguous and size > 0 and protect(start, size, 0) == 0
+
+
 def guarded(array, side="after"):
     """A copy that touches an unreadable page on one side, so that straying by one byte crashes."""
     array, page = np.asarray(array), mmap.PAGESIZE
     size = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    protect = ctypes.CDLL(None).mprotect
-    protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    for offset in (0, page + size):
-        assert protect(memory.ctypes.data + offset, page, 0) == 0
+    forbid(memory[:page])
+    forbid(memory[page + size :])
     start = page + size - array.nbytes if side == "after" else page
     copy = np.ndarray(array.shape, array.dtype, memory, offset=start)
     copy[...] = array

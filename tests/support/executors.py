@@ -32,8 +32,8 @@ class Executor:
     def run(self, form, *operands, **options):
         return _PUBLIC[form](*operands, **options, target=self.target)
 
-    def call(self, kernel, *operands):
-        return kernel(*operands)
+    def call(self, kernel, *operands, **named):
+        return kernel(*operands, **named)
 
     def attention(self, q, k, v, **options):
         return self.run("dense", q, k, v, **options)
@@ -65,8 +65,8 @@ class Emulated(Executor):
         kind, operands = prepare(form, operands, **options, target=self.target)
         return self.call(kind.kernel or kind.compile(operands, None), *operands)
 
-    def call(self, kernel, *operands):
-        return rowmax.testing.emulate(kernel, *operands)
+    def call(self, kernel, *operands, **named):
+        return rowmax.testing.emulate(kernel, *operands, **named)
 
 
 @dataclasses.dataclass(frozen=True)

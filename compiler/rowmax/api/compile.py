@@ -12,6 +12,7 @@ import numpy as np
 from rowmax.builders import attention, variant
 from rowmax.builders.variant import Mods
 from rowmax.errors import ArgumentError, ArgumentTypeError
+from rowmax.ir.screen import screen
 from rowmax.kernel import Kernel, from_builder, from_text
 from rowmax.passes.tile import SCHEDULE
 from rowmax.schedule import Schedule
@@ -31,12 +32,15 @@ def compile(spec: AttentionSpec | str | os.PathLike[str], target: str = "cpu") -
         mods, tables = trace_mods(spec.score_mod, spec.mask_mod)
         return attention_kernel(spec, mods, machine, tables=tables)
     if isinstance(spec, str) and ("\n" in spec or "{" in spec) and not spec.endswith(".mlir"):
-        return Kernel(from_text(spec, "<input>"), machine)
-    if not isinstance(spec, str | os.PathLike):
+        text, name = spec, "<input>"
+    elif isinstance(spec, str | os.PathLike):
+        text, name = read_mlir(spec), os.fspath(spec)
+    else:
         raise ArgumentTypeError(
             f"cannot compile a {type(spec).__name__}; give an AttentionSpec, MLIR or its path"
         )
-    return Kernel(from_text(read_mlir(spec), os.fspath(spec)), machine)
+    screen(text, name)
+    return Kernel(from_text(text, name), machine)
 
 
 def read_mlir(path: str | os.PathLike[str]) -> str:
@@ -46,6 +50,8 @@ def read_mlir(path: str | os.PathLike[str]) -> str:
         raise ArgumentError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ArgumentError(f"{os.fspath(path)} is not MLIR text in UTF-8") from None
+    except ValueError as error:
+        raise ArgumentError(f"cannot read {os.fspath(path)!r}: {error}") from None
 
 
 def trace_mods(score_mod: Mod | None, mask_mod: Mod | None) -> tuple[Mods, Tables]:

@@ -46,6 +46,16 @@ def attention(
     return op
 
 
+def online_form(op: Op, inputs: Sequence[Indexed], state: Sequence[Indexed]) -> Op:
+    """An online attention that takes over the region of an attention, and our attributes on it."""
+    operands, rank = [*inputs, *state], op.get("indexing_maps")[0].rank
+    settings = {name: op.raw.attributes[name] for name in op.raw.attributes if name.startswith("rowmax.")}
+    settings["indexing_maps"] = [Map(rank, tuple(loops)) for _, loops in operands]
+    online = create(ONLINE_ATTENTION, [v for v, _ in operands], [v.type for v, _ in state], settings, 1)
+    op.body.raw.append_to(online.raw.regions[0])
+    return online
+
+
 def finish(
     attended: Value,
     results: Sequence[tuple[str, Sequence[int]]],

@@ -11,10 +11,12 @@ from rowmax.ir.types import ELEMENTS
 from rowmax.ir.value import Value
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr, Kind
+from rowmax.trace.functions import PLAIN
 
 _SAME = {name: op for table in (INTEGER_OPS, FLOAT_OPS) for op, name in table.items()}
 _SCANS = {name: op for op, name in SCANS.items()}
 _KINDS = {"bool": Kind.BOOL, "int32": Kind.I32}
+_COMPUTED = ("bool", "int32", "int64", "index", "float16", "bfloat16", "float32")
 _CASTS = ("extsi", "extf", "truncf", "trunci", "index_cast", "sitofp", "fptosi")
 _UNSIGNED_CASTS = ("extui", "index_castui", "uitofp")
 
@@ -25,6 +27,18 @@ def _truncating_div(a: Expr, b: Expr) -> Expr:
 
 def _unsigned_less(a: Expr, b: Expr) -> Expr:
     return (a < b).ne((a < 0).ne(b < 0))
+
+
+def _unsigned_shift(a: Expr, count: Expr) -> Expr:
+    bits = 32 if a.kind is Kind.I32 else 64
+    halved = ex.apply("shr", a, 1) & (2 ** (bits - 1) - 1)
+    return ex.select(count.eq(0), a, ex.apply("shr", halved, (count - 1) & (bits - 1)))
+
+
+def _unsigned_div(a: Expr, b: Expr) -> Expr:
+    """Half of the dividend is not negative, and twice its quotient is at most one too low."""
+    quotient = ex.select(b < 0, 0, _unsigned_shift(a, ex.const(1, a.kind)) // ex.maximum(b, 1) * 2)
+    return ex.select(_unsigned_less(a - quotient * b, b), quotient, quotient + 1)
 
 
 def _skipping_nan(op: str) -> Callable[[Expr, Expr], Expr]:
@@ -38,8 +52,17 @@ _COMPOSED: dict[str, Callable[..., Expr]] = {
     "arith.ceildivsi": lambda a, b: -(-a // b),
     "arith.maxnumf": _skipping_nan("max"),
     "arith.minnumf": _skipping_nan("min"),
-    "math.rsqrt": lambda a: 1.0 / ex.apply("sqrt", a),
+    "arith.minui": lambda a, b: ex.select(_unsigned_less(a, b), a, b),
+    "arith.maxui": lambda a, b: ex.select(_unsigned_less(a, b), b, a),
+    "arith.shrui": _unsigned_shift,
+    "arith.divui": _unsigned_div,
+    "arith.remui": lambda a, b: a - _unsigned_div(a, b) * b,
     "math.fma": lambda a, b, c: a * b + c,
+    **{
+        f"math.{name}": PLAIN[name]
+        for name in ("rsqrt", "expm1", "log1p", "log10", "tan", "sinh", "cosh", "trunc", "isnan", "isinf")
+    },
+    "math.isfinite": PLAIN["isfinite"],
 }
 _INTEGER_COMPARISONS: Sequence[Callable[[Expr, Expr], Expr]] = (
     *(Expr.eq, Expr.ne, Expr.__lt__, Expr.__le__, Expr.__gt__, Expr.__ge__),
@@ -129,6 +152,8 @@ class Reader:
 
     def _read(self, op: Op) -> Expr | None:
         name, kind, operands = op.name, _kind(op.result), op.operands
+        if op.result.dtype not in (*ELEMENTS, "index", "float64"):
+            return None
         if name == "arith.constant":
             return ex.const(op.get("value"), kind)
         if self._boundary and not op.is_inside(self._boundary):
@@ -143,11 +168,15 @@ class Reader:
                 return None
             source, indices = self.handle(operands[0]), tuple(map(self, operands[1:]))
             return ex.cast(ex.node(_SCANS.get(name, "load"), Kind.of(source.dtype), indices, source), kind)
-        if not name.startswith(("arith.", "math.")) or any(v.type.container for v in operands):
+        if (
+            not name.startswith(("arith.", "math."))
+            or not operands
+            or any(v.type.container for v in operands)
+        ):
             return None
         args = [self(operand) for operand in operands]
         short = name.partition(".")[2]
-        if op.result.dtype in ("int8", "int16", "float64") or "float8" in op.result.dtype:
+        if op.result.dtype not in _COMPUTED:
             return None
         if short in _CASTS or short in _UNSIGNED_CASTS:
             return _convert(args[0], operands[0].dtype, kind, signed=short in _CASTS)
@@ -157,7 +186,7 @@ class Reader:
             return _compare_floats(op.get("predicate"), *args)
         if name == "arith.xori" and args[1].kind is Kind.BOOL and args[1].is_const(True):
             return ~args[0]
-        if kind is Kind.BOOL and name not in ("arith.andi", "arith.ori", "arith.xori", "arith.select"):
+        if args[-1].kind is Kind.BOOL and short not in ("andi", "ori", "xori", "select"):
             return None
         if name in ("arith.divui", "arith.remui") and op.result.dtype == "index":  # Indices are not negative.
             return args[0] // args[1] if short == "divui" else args[0] % args[1]

@@ -1,4 +1,8 @@
-"""`--rowmax-convert-to-online-attention`: IREE's conversion, with an epilogue that is right for empty rows."""
+"""`--rowmax-convert-to-online-attention`: f32 state, and an epilogue that is right for empty rows.
+
+The result has the form of IREE's conversion, which is not used since it aborts the process on an attention
+with no loop over rows, and on many invalid ones.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,13 @@ from dataclasses import dataclass
 
 from rowmax.builders.variant import normalised
 from rowmax.ir import tensors
-from rowmax.ir.attention import ATTENTION, FINISH, ONLINE_ATTENTION
+from rowmax.ir.attention import ATTENTION, FINISH, LOWEST, online_form
 from rowmax.ir.core import Op, erase_unused, users
 from rowmax.ir.emit import Emitter
-from rowmax.ir.module import Module, run_native
+from rowmax.ir.module import Module
 from rowmax.ir.read import Reader
-from rowmax.ir.value import Value
+from rowmax.ir.value import Value, as_value
+from rowmax.passes.loops import classify
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr
 from rowmax.trace.variables import ACC, PEAK, TOTAL
@@ -27,50 +32,61 @@ class ConvertToOnlineAttention:
 
     def run(self, module: Module) -> None:
         for function in module.functions:
-            found = function.find(ATTENTION)
-            for op in found:
-                _require_convertible(op)
-                op.set(CONVERTED, False)
-            if not found:
-                continue
-            run_native(function, "iree-linalg-ext-convert-attention-to-online-attention")
-            for op in function.find(ONLINE_ATTENTION):
-                if op.get(CONVERTED) is False:
-                    op.set(CONVERTED, True)
-                    _replace_epilogue(op)
-            erase_unused(function, frozenset({"tensor", "arith"}))
+            if found := function.find(ATTENTION):
+                for op in found:
+                    _convert(op)
+                erase_unused(function, frozenset({"tensor", "arith"}))
+        for op in module.find(ATTENTION):  # Left to IREE, it could be lowered wrongly.
+            raise op.error("must be in a func.func or a util.func of the top module")
 
 
-def _require_convertible(op: Op) -> None:
-    """IREE's conversion aborts the process on these."""
-    if not op.results or any(value.type.dtype.startswith("memref") for value in op.operands):
+def require_floats(op: Op) -> None:
+    """Refuse an attention or an online attention whose operands or region are of the wrong kind."""
+    q, k, v, scale, *others = op.operands
+    if not op.results or not all(value.type.is_tensor for value in (q, k, v, *others)):
         raise op.error("must work on tensors, not memrefs")
-    for indexing in op.get("indexing_maps"):
-        if None in indexing.results or len(set(indexing.results)) != len(indexing.results):
-            raise op.error("has an indexing map that is not a permutation of some of its loops")
-    if not all(value.type.is_float for value in (op.operands[0], op.operands[3], op.result)):
-        raise op.error("must have a query, a scale and a result of floats")
+    if not all(value.type.is_float for value in (q, scale, *op.results)) or scale.type.container:
+        raise op.error("must have a query, a scale and a result of floats: f32, f16 or bf16")
+    scores = [*op.body.arguments, *op.body.yielded] if len(op.blocks) == 1 else []
+    if len(scores) != 2 or not all(x.type.is_float and not x.type.container for x in scores):
+        raise op.error("must have a region of one block that takes a float and yields a float")
 
 
-def _replace_epilogue(online: Op) -> None:
-    acc = online.results[0]
-    for division in users(acc):
-        axes = [ex.var(("axis", axis)) for axis in range(len(acc.type.shape))]
-        consumers = users(division.result)
-        if [consumer.name for consumer in consumers] == [FINISH]:
-            finish = consumers[0]
-            values = Reader().region(finish, [ACC, PEAK, TOTAL, *axes])
-            with finish.before():
-                results = [
-                    _epilogue(online, value, [axes[axis] for axis in kept], axes, old.dtype)
-                    for value, kept, old in zip(values, finish.get("axes"), finish.results, strict=True)
-                ]
-            finish.replace(*results)
-            division.erase()
-        else:
-            with division.before():
-                result = _epilogue(online, normalised(ACC, TOTAL), axes, axes, division.result.dtype)
-            division.replace(result)
+def _convert(op: Op) -> None:
+    require_floats(op)
+    width, maps = classify(op).width, [indexing.results for indexing in op.get("indexing_maps")]
+    *inputs, (output, out_loops) = zip(op.operands, maps, strict=True)
+    row_loops = [loop for loop in out_loops if loop != width]
+    with op.before():
+        sizes = {}
+        for loop, static in zip(out_loops, output.type.shape, strict=True):
+            source, loops = next((x for x in inputs if loop in x[1]), (output, out_loops))
+            size = Reader().size(source, loops.index(loop))
+            sizes[loop] = Emitter()(size) if static is None else static
+        starts = [as_value(start) for start in (0.0, LOWEST, 0.0)]
+        state = [
+            (tensors.filled(start, [sizes[loop] for loop in loops]), loops)
+            for start, loops in zip(starts, (out_loops, row_loops, row_loops), strict=True)
+        ]
+        online = online_form(op, inputs, state)
+    online.set(CONVERTED, True)
+
+    axes = [ex.var(("axis", axis)) for axis in range(len(out_loops))]
+    consumers = users(op.result)
+    if [consumer.name for consumer in consumers] == [FINISH]:
+        finish = consumers[0]
+        values = Reader().region(finish, [ACC, PEAK, TOTAL, *axes])
+        with finish.before():
+            results = [
+                _epilogue(online, value, [axes[axis] for axis in kept], axes, old.dtype)
+                for value, kept, old in zip(values, finish.get("axes"), finish.results, strict=True)
+            ]
+        finish.replace(*results)
+        op.erase()
+    else:
+        with op.before():
+            result = _epilogue(online, normalised(ACC, TOTAL), axes, axes, output.dtype)
+        op.replace(result)
 
 
 def _epilogue(online: Op, value: Expr, loops: Sequence[Expr], axes: Sequence[Expr], dtype: str) -> Value:

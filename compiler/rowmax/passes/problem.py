@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rowmax.ir.attention import LOWEST
 from rowmax.ir.core import Op, identity, producer, users
 from rowmax.ir.read import Reader
-from rowmax.passes.convert import CONVERTED
+from rowmax.passes.convert import CONVERTED, require_floats
+from rowmax.passes.guards import guard
+from rowmax.passes.loops import classify
 from rowmax.passes.views import Access, Destination, Ragged, Views, product, unflatten
 from rowmax.schedule import Shape
 from rowmax.spec import FLOATS, FLOATS_8, MAX_HEAD_DIM
@@ -59,19 +63,11 @@ class Problem:
     """Then, the scores as one more result. Its indices are of ROW and KEY."""
 
 
-@dataclass(frozen=True)
-class _Loops:
-    batch: list[int]
-    rows: list[int]
-    depth: int
-    keys: int
-    width: int
-
-
 def read_problem(op: Op) -> Problem:
+    require_floats(op)
     reader = Reader()
     maps = [indexing.results for indexing in op.get("indexing_maps")]
-    loops = _classify(op, maps)
+    loops = classify(op)
     sizes, agreements = _sizes(op, maps, reader)
     depth, width = (_head_dim(op, sizes[loop]) for loop in (loops.depth, loops.width))
     _require_fresh_state(op)
@@ -87,6 +83,9 @@ def read_problem(op: Op) -> Problem:
     score = reader.region(op, [SCORE], index)[0]
     if ex.depends(score, index[loops.depth], index[loops.width]):
         raise op.error("has a region that uses the index along a head dim, which no single score has")
+    score, looked_into = guard(score, index, reader)
+    is_idle = functools.reduce(operator.or_, (size.eq(0) for size in sizes))
+    agreements += [(is_idle | (n > 0), "the region reads from an empty tensor") for n in looked_into]
     keep, score = split_exclusion(score)
     if len(op.operands) == 8:
         mask = views.source(op.operands[4], [index[loop] for loop in maps[4]])
@@ -142,29 +141,6 @@ def read_problem(op: Op) -> Problem:
     )
 
 
-def _classify(op: Op, maps: Sequence[Sequence[int]]) -> _Loops:
-    if any(loop is None for loops in maps for loop in loops):
-        raise op.error("has an indexing map that is not a permutation of some of its loops")
-    q, k, v, out = (set(maps[n]) for n in (0, 1, 2, -3))
-    rows_and_batch = set(maps[-1])
-    roles = {
-        "head dim of Q and K": (q & k) - out,
-        "key": (k & v) - out,
-        "head dim of V": out - rows_and_batch,
-    }
-    for role, found in roles.items():
-        if len(found) != 1:
-            raise op.error(f"has {len(found)} loops for the {role}; it must have one")
-    (depth,), (keys,), (width,) = roles.values()
-    stray = (q - rows_and_batch - {depth}) | (k - rows_and_batch - {depth, keys})
-    stray |= v - rows_and_batch - {keys, width}
-    if len(maps) == 8:
-        stray |= set(maps[4]) - rows_and_batch - {keys}
-    if stray or len({depth, keys, width}) != 3:
-        raise op.error("has indexing maps that do not describe attention")
-    return _Loops(sorted(rows_and_batch & (k | v)), sorted(rows_and_batch - k - v), depth, keys, width)
-
-
 def _sizes(
     op: Op, maps: Sequence[Sequence[int]], reader: Reader
 ) -> tuple[list[Expr], list[tuple[Expr, str]]]:
@@ -173,8 +149,7 @@ def _sizes(
     names = ("query", "key", "value", "scale", "mask")[: len(maps) - 3]
     for name, operand, loops in zip((*names, "output"), op.operands, maps, strict=False):
         for axis, loop in enumerate(loops):
-            if name != "output" or loop not in seen:
-                seen.setdefault(loop, []).append((f"axis {axis} of the {name}", reader.size(operand, axis)))
+            seen.setdefault(loop, []).append((f"axis {axis} of the {name}", reader.size(operand, axis)))
     sizes, agreements = [], []
     for loop in range(len(seen)):
         (first, size), *others = sorted(seen[loop], key=lambda entry: entry[1].op != "const")
