@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from rowmax.builders.attention_signature import table_name
 from rowmax.builders.signature import Dim, Operand, Size, entry
@@ -17,6 +19,7 @@ from rowmax.trace.variables import SCORE
 
 Loops = Sequence[int | None]
 """The loop along each axis of a tensor; None for an axis of size 1 that is broadcast."""
+_Axis = TypeVar("_Axis")
 
 
 def element(number: int, dtype: str) -> Expr:
@@ -30,10 +33,12 @@ def build(
     results: Sequence[tuple[Size, ...]],
     pointwise: Expr,
     tables: Sequence[Slot],
+    transposed: Collection[str],
 ) -> None:
     """`main`, of a, b, c and the extra operands, each as (name, dtype, shape), and then of the tables.
 
     `pointwise` is of SCORE and of each extra operand's `element`. A second result is the intermediate.
+    The `transposed` arguments are passed with their last two axes swapped.
     """
     operands = [Operand(*argument) for argument in arguments]
     looked_up = [
@@ -41,14 +46,18 @@ def build(
         for slot in tables
     ]
     returned = [
-        Operand(name, operands[0].dtype, shape) for name, shape in zip(("out", "intermediate"), results)
+        Operand(name, operands[0].dtype, shape)
+        for name, shape in zip(("out", "intermediate"), results, strict=False)
     ]
     depth, (keys, width) = operands[0].shape[-1], operands[2].shape[-2:]
     both = depth + width if isinstance(depth, int) and isinstance(width, int) else 1
     # With few rows the time goes to reading b and c, as if there were several more.
     work = [*results[0][:-2], Dim(str(results[0][-2]), plus=8), keys, both]
+    operands = [replace(x, shape=_swapped(x.shape)) if x.name in transposed else x for x in operands]
     with entry([*operands, *looked_up], returned, work=work) as call:
-        a, b, c, *extras = (call[operand.name] for operand in operands)
+        a, b, c, *extras = (
+            _transpose(call[x.name]) if x.name in transposed else call[x.name] for x in operands
+        )
         sources: dict[Hashable, Value] = {slot: call[table_name(slot)] for slot in tables}
         call.results += gemm_gemm(a, b, c, lambda *_: pointwise, extras, len(results) > 1, sources)
 
@@ -93,6 +102,15 @@ def gemm_gemm(
             (result,) = _elementwise([result], [out], lambda total, _: [total.to(a.dtype)])
         results += [result, *[activated[-1]] * return_intermediate]
     return group.results
+
+
+def _swapped(axes: Sequence[_Axis]) -> list[_Axis]:
+    return [*axes[:-2], axes[-1], axes[-2]]
+
+
+def _transpose(matrix: Value) -> Value:
+    rank, result = len(matrix.type.shape), tensors.empty(matrix.dtype, _swapped(tensors.sizes(matrix)))
+    return _generic([(matrix, _swapped(range(rank)))], [result], rank, lambda x, _: [x])[0]
 
 
 def _broadcast(shapes: Sequence[Sequence[Integer]]) -> list[Integer]:

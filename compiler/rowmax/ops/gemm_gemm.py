@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowmax.api.operation import flag, floats, run
+from rowmax.api.operation import KernelFor, flag, floats, run
 from rowmax.builders import gemm_gemm as builder
 from rowmax.builders.signature import Size
 from rowmax.errors import ArgumentError, ArgumentTypeError
@@ -88,7 +88,17 @@ def gemm_gemm(
         (*list(whole)[:-1], width),
         *[symbols(product)] * flag(return_intermediate, "return_intermediate"),
     ]
-    attributes = (tuple(arguments), tuple(results), function, tuple(extras.slots))
+    # Weights often come as `w.T`, which would otherwise be copied at each call.
+    transposed = tuple(
+        name
+        for name, x in (("b", b), ("c", c))
+        if not isinstance(target, KernelFor) and _is_transposed(x, name)
+    )
+    b, c = (
+        arrays.as_numpy(x, name).swapaxes(-1, -2) if name in transposed else x
+        for name, x in (("b", b), ("c", c))
+    )
+    attributes = (tuple(arguments), tuple(results), function, tuple(extras.slots), transposed)
     return run(builder.build, attributes, (a, b, c, *extras.values, *extras.arrays), target, out)
 
 
@@ -135,6 +145,13 @@ def _matrices(a: Any, b: Any, c: Any) -> tuple[str, list[Shape]]:
                 f"{left} has {first[-1]} columns but {right} has {second[-2]} rows; they must match"
             )
     return dtype, shapes
+
+
+def _is_transposed(matrix: Any, name: str) -> bool:
+    if arrays.device_of(matrix):
+        return False
+    view = arrays.as_numpy(matrix, name)
+    return min(view.shape[-2:]) > 1 and view.strides[-2] == view.itemsize != view.strides[-1]
 
 
 def _broadcast(names: str, first: Shape, second: Shape) -> Shape:

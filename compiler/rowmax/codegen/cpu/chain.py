@@ -7,21 +7,22 @@ workgroups too, and the last one to finish adds up the parts, always in the same
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rowmax.codegen.chain import Chain, Result
 from rowmax.codegen.cpu.elements import PLACE, Elements, Formula
 from rowmax.codegen.cpu.left import Left, is_read_in_place
-from rowmax.codegen.cpu.products import RegisterTile, RowPointers, cores_of, share
-from rowmax.codegen.cpu.right import Panels, Right, Span
+from rowmax.codegen.cpu.products import RegisterTile, RowPointers, Span, cores_of, share, shifted
+from rowmax.codegen.cpu.right import Block, Panels, Right
 from rowmax.codegen.cpu.schedule import STACK_BYTES
 from rowmax.ir import counters, tensors
 from rowmax.ir.control import each, loop, when
 from rowmax.ir.emit import Emitter
 from rowmax.ir.launch import Buffer, launch
 from rowmax.ir.memory import Pointer, stack
-from rowmax.ir.value import Value, as_value, ceil_div, maximum, minimum, select
+from rowmax.ir.value import Integer, Value, as_value, ceil_div, maximum, minimum, select
 from rowmax.target import Target
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr
@@ -103,13 +104,13 @@ class ChainKernel:
                 share(rows, blocks, block % blocks, tile.rows),
                 share(keys, splits, split, _KEYS),
             )
-            work = _Work(batch, Span(*own_rows), Span(*own_keys), block, split)
+            work = _Work(batch, own_rows, own_keys, block, split)
             self._workgroup(work, kernel.outputs, first_sum + work.rows.start, splits)
         return kernel.results[: len(outputs)]
 
     def _workgroup(self, work: _Work, outputs: Sequence[Value], first_sum: Value, splits: Value) -> None:
         chain, count = self._chain, 1 + len(self._chain.intermediates)
-        elements = Elements(work.rows.start, work.rows.count, self._most_rows, self._tile.lanes)
+        elements = Elements(work.rows, self._most_rows, self._tile.lanes)
 
         def stored(result: Result, tensor: Value, along: Expr) -> tuple[Formula, Formula]:
             place, value = (
@@ -136,15 +137,19 @@ class ChainKernel:
             counter = Buffer.of(outputs[-1]).at(work.block)
             is_last = counters.arrive(counter, splits)
         is_done = splits.eq(1) & (self._sums_in_output and value.expr is ACC)
+
+        def total(place: Value, column: Integer, lanes: int) -> Value:
+            def part(split: Value) -> Value:
+                return (sums(split, place) + column).load(lanes)
+
+            return loop(1, splits, 1, [part(as_value(0))], lambda split, state: [state[0] + part(split)])[0]
+
         with when(is_last & ~is_done):
             for place in each(0, work.rows.count):
                 for column, lanes in elements.spans(Emitter()(chain.width), vectors=destination.is_dense):
-
-                    def add(split: Value, total: list[Value]) -> list[Value]:
-                        return [total[0] + (sums(split, place) + column).load(lanes)]  # noqa: B023
-
-                    (total,) = loop(1, splits, 1, [(sums(as_value(0), place) + column).load(lanes)], add)
-                    point = elements.at({PLACE: place, ACC: total}, COLUMN, column, lanes)
+                    point = elements.at(
+                        {PLACE: place, ACC: total(place, column, lanes)}, COLUMN, column, lanes
+                    )
                     point.pointer(destination).store(point.value(value))
 
     def _multiply(
@@ -164,91 +169,40 @@ class ChainKernel:
         def intermediate(place: Value) -> Pointer:
             return between + place * _KEYS
 
-        def activate(rows: tuple[Value, Value], keys: Span) -> None:
+        def activate(keys: Span, is_complete: Value, rows: Span) -> None:
             is_dense = all(destination.is_dense for destination, _ in extras)
-            for place in each(rows[0], rows[0] + rows[1]):
+            for place in each(rows.start, rows.start + select(is_complete, rows.count, 0)):
                 for key, lanes in elements.spans(keys.count, vectors=is_dense):
                     pointer = intermediate(place) + key
-                    point = elements.at(
-                        {PLACE: place, SCORE: pointer.load(lanes)}, KEY, keys.start + key, lanes
-                    )
+                    bound = {PLACE: place, SCORE: pointer.load(lanes)}
+                    point = elements.at(bound, KEY, keys.start + key, lanes)
                     for destination, value in extras:
                         point.pointer(destination).store(point.value(value))
                     pointer.store(point.value(function))
 
+        zero, rows = as_value(0), work.rows.count
         # An empty sum still takes one step, which writes its zeros.
         for keys in _blocks(work.keys.start, end, _KEYS):
-            for summed in _blocks(as_value(0), depth, self._depth):
+            for summed in _blocks(zero, depth, self._depth):
                 is_last = summed.start + self._depth >= depth
-
-                def ahead(part: Value, parts: Value) -> None:
-                    with when(~is_last):
-                        first.prefetch(_next(summed, depth, self._depth), keys, part, parts)
-                    with when(is_last):
-                        second.prefetch(keys, _block(as_value(0), width, self._columns), part, parts)
-
-                first.pack(summed, keys)
-                rows_of_a = left.rows(summed.start, summed.count)
+                following = [
+                    (~is_last, Block(first, _next(summed, depth, self._depth), keys)),
+                    (is_last, Block(second, keys, _block(zero, width, self._columns))),
+                ]
                 is_fresh = None if chain.depth.is_const(self._depth) else summed.start.eq(0)
-                for rows in self._product(
-                    elements, rows_of_a, b_panels, summed, keys, intermediate, is_fresh, ahead
-                ):
-                    if extras or pointwise is not SCORE:
-                        with when(is_last):
-                            activate(rows, keys)
-            for columns in _blocks(as_value(0), width, self._columns):
-                is_last = columns.start + self._columns >= width
-
-                def ahead(part: Value, parts: Value) -> None:
-                    with when(~is_last):
-                        second.prefetch(keys, _next(columns, width, self._columns), part, parts)
-                    with when(is_last):
-                        first.prefetch(
-                            _block(as_value(0), depth, self._depth), _next(keys, end, _KEYS), part, parts
-                        )
-
-                second.pack(keys, columns)
-                is_fresh = keys.start.eq(work.keys.start)
-                for _ in self._product(
-                    elements,
-                    intermediate,
-                    c_panels,
-                    keys,
-                    columns,
-                    lambda place: sums(place) + columns.start,
-                    is_fresh,
-                    ahead,
-                ):
-                    pass
-
-    def _product(
-        self,
-        elements: Elements,
-        left: RowPointers,
-        panels: Panels,
-        summed: Span,
-        columns: Span,
-        sums: RowPointers,
-        is_fresh: Value | None,
-        ahead: Callable[[Value, Value], None],
-    ) -> Iterator[tuple[Value, Value]]:
-        """Multiply by a packed block. Gives each tile of rows, as (first, height), once it is done."""
-        tile = self._tile
-        count = ceil_div(columns.count, tile.columns)
-        parts = ceil_div(elements.count, tile.rows) * count
-        for number, first, height in tile.cover(elements.count):
-            for panel in each(0, count):
-                column = panel * tile.columns
-                ahead(number * count + panel, parts)
-                tile.multiply(
-                    left,
-                    panels.at(0, column),
-                    summed.count,
-                    lambda place, column=column: sums(place) + column,
-                    (first, height),
-                    is_fresh=is_fresh,
+                done = (
+                    functools.partial(activate, keys, is_last) if extras or pointwise is not SCORE else None
                 )
-            yield first, height
+                rows_of_a = left.rows(summed.start, summed.count)
+                Block(first, summed, keys).multiply(rows, rows_of_a, intermediate, is_fresh, following, done)
+            for columns in _blocks(zero, width, self._columns):
+                is_last = columns.start + self._columns >= width
+                following = [
+                    (~is_last, Block(second, keys, _next(columns, width, self._columns))),
+                    (is_last, Block(first, _block(zero, depth, self._depth), _next(keys, end, _KEYS))),
+                ]
+                is_fresh, totals = keys.start.eq(work.keys.start), shifted(sums, columns.start)
+                Block(second, keys, columns).multiply(rows, intermediate, totals, is_fresh, following)
 
 
 def _block(start: Value, end: Value, size: int) -> Span:

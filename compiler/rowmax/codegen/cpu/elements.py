@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from rowmax.codegen import elementary
 from rowmax.codegen.cpu import functions
+from rowmax.codegen.cpu.products import Span
 from rowmax.ir.control import each
 from rowmax.ir.emit import Emitter
 from rowmax.ir.launch import Buffer
@@ -85,13 +86,13 @@ class Point(Emitter):
 
 
 class Elements:
-    """The formulas of one workgroup, which has the rows [first, first + count), at most `capacity`.
+    """The formulas of one workgroup, which has at most `capacity` rows.
 
     Make it and its formulas before any loop.
     """
 
-    def __init__(self, first: Value, count: Value, capacity: int, lanes: int) -> None:
-        self._first, self.count, self.capacity, self.lanes = first, count, capacity, lanes
+    def __init__(self, rows: Span, capacity: int, lanes: int) -> None:
+        self._first, self.count, self.capacity, self.lanes = rows.start, rows.count, capacity, lanes
         self._buffers: dict[Value, Buffer] = {}
         self._tables: dict[Expr, Expr] = {}
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from rowmax.codegen.cpu.elements import PLACE, Elements
 from rowmax.codegen.cpu.left import Left, is_read_in_place
-from rowmax.codegen.cpu.products import Ahead, RegisterTile, cores_of, share
+from rowmax.codegen.cpu.products import Ahead, RegisterTile, Span, cores_of, share
 from rowmax.codegen.cpu.rows import round_up
 from rowmax.ir.control import each, when
 from rowmax.ir.launch import Buffer, launch
@@ -71,9 +71,9 @@ class Linear:
             number, is_tall = kernel.workgroup, rows > self.width
             block = select(is_tall, number // groups, number % blocks)
             group = select(is_tall, number % groups, number // blocks)
-            elements = Elements(*share(rows, blocks, block, self._tile.rows), most_rows, self._tile.lanes)
+            elements = Elements(share(rows, blocks, block, self._tile.rows), most_rows, self._tile.lanes)
             columns = share(self.width, groups, group, self._tile.columns)
-            self._workgroup(elements, ex.load(kernel.outputs[0], *indices), *columns)
+            self._workgroup(elements, ex.load(kernel.outputs[0], *indices), columns.start, columns.count)
         return kernel.results[0]
 
     def _workgroup(self, elements: Elements, out: Expr, first_column: Value, columns: Value) -> None:
@@ -86,8 +86,8 @@ class Linear:
         tiles = ceil_div(elements.count, tile.rows)
         pace = ceil_div(as_value(step), tiles)
 
-        def finish(block: Pointer, rows: tuple[Value, Value], column: Value, count: Integer) -> None:
-            for place in each(rows[0], rows[0] + rows[1]):
+        def finish(block: Pointer, rows: Span, column: Value, count: Integer) -> None:
+            for place in each(rows.start, rows.start + rows.count):
                 for offset, lanes in elements.spans(count):
                     product = (block + (place * tile.columns + offset)).load(lanes)
                     point = elements.at({PLACE: place, SCORE: product}, COLUMN, column + offset, lanes)
@@ -108,9 +108,9 @@ class Linear:
                     ),
                 )
                 block = sums + (offset * most_rows if is_split else 0)
-                for number, first, height in tile.cover(elements.count):
+                for number, rows in tile.cover(elements.count):
                     with when(is_last):
-                        for place in each(first, first + height):
+                        for place in each(rows.start, rows.start + rows.count):
                             for line in range(0, tile.columns, 16):
                                 point = elements.at({PLACE: place}, COLUMN, column + line)
                                 point.prefetch(value)
@@ -122,13 +122,13 @@ class Linear:
                         Pointer.at(address, weights.dtype),
                         count,
                         lambda place, block=block: block + place * tile.columns,
-                        (first, height),
+                        rows,
                         is_fresh=start.eq(0) if is_split else None,
                         ahead=Ahead(ahead, pace),
                     )
                     is_whole = column + tile.columns <= self.width
                     with when(is_last & is_whole):
-                        finish(block, (first, height), column, tile.columns)
+                        finish(block, rows, column, tile.columns)
                     if self.width % tile.columns:
                         with when(is_last & ~is_whole):
-                            finish(block, (first, height), column, self.width % tile.columns)
+                            finish(block, rows, column, self.width % tile.columns)

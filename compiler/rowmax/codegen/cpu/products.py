@@ -21,6 +21,12 @@ _UNROLL = 4
 
 
 @dataclass(frozen=True)
+class Span:
+    start: Value
+    count: Value
+
+
+@dataclass(frozen=True)
 class Ahead:
     """Memory to ask for while multiplying: `step` more bytes with each element of the depth."""
 
@@ -46,12 +52,15 @@ class RegisterTile:
         """The width of a panel."""
         return self.vectors * self.lanes
 
-    def cover(self, rows: Value) -> Iterator[tuple[Value, Value, Value]]:
-        """A loop over tiles: (number, first row, height). Heights are even, since a low tile is slow."""
+    def cover(self, rows: Value) -> Iterator[tuple[Value, Span]]:
+        """A loop over numbered tiles. Their heights are even, since a low tile is slow."""
         count = ceil_div(rows, self.rows)
         least, taller = rows // count, rows % count
         for number in each(0, count):
-            yield number, number * least + minimum(number, taller), least + (number < taller).to("int64")
+            yield (
+                number,
+                Span(number * least + minimum(number, taller), least + (number < taller).to("int64")),
+            )
 
     def multiply(
         self,
@@ -59,19 +68,18 @@ class RegisterTile:
         panel: Pointer,
         depth: Integer,
         sums: RowPointers,
-        rows: tuple[Value, Value],
+        rows: Span,
         *,
         is_fresh: Value | None = None,
         ahead: Ahead | None = None,
     ) -> None:
-        """`sums = left @ panel` for the rows (first, height), or `+=` where `is_fresh` is false.
+        """`sums = left @ panel` for a tile of rows, or `+=` where `is_fresh` is false.
 
         The panel is [depth, columns] and dense. The left side and the sums are f32.
         """
-        first, height = rows
 
         def of_height(count: int) -> list[Value]:
-            places = [first + row for row in range(count)]
+            places = [rows.start + row for row in range(count)]
             totals = self._sums([left(place) for place in places], panel, depth, ahead)
             for place, row in zip(places, as_rows(totals, self.vectors), strict=True):
                 start = sums(place)
@@ -85,7 +93,7 @@ class RegisterTile:
         def up_to(count: int) -> list[Value]:
             if count == 1:
                 return of_height(1)
-            return branch(height.eq(count), [], lambda: of_height(count), lambda: up_to(count - 1))
+            return branch(rows.count.eq(count), [], lambda: of_height(count), lambda: up_to(count - 1))
 
         up_to(self.rows)
 
@@ -116,13 +124,17 @@ class RegisterTile:
         return [tree(Value.__add__, state[place::area]) for place in range(area)]
 
 
+def shifted(rows: RowPointers, column: Integer) -> RowPointers:
+    return lambda place: rows(place) + column
+
+
 def cores_of(target: Target) -> int:
     """How many cores to plan for."""
     return host_cores() if target.name == "cpu" else 16
 
 
-def share(total: Integer, parts: Value, number: Value, unit: int = 1) -> tuple[Value, Value]:
-    """The start and the length of one of `parts` even shares of `total`. Each starts at a whole `unit`."""
+def share(total: Integer, parts: Value, number: Value, unit: int) -> Span:
+    """One of `parts` even shares of `total`. Each starts at a whole `unit`."""
     units = ceil_div(as_value(total), unit)
     start = number * units // parts * unit
-    return start, minimum((number + 1) * units // parts * unit, total) - start
+    return Span(start, minimum((number + 1) * units // parts * unit, total) - start)

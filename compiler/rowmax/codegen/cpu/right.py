@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rowmax.codegen.cpu.elements import Elements
-from rowmax.codegen.cpu.products import RegisterTile
+from rowmax.codegen.cpu.products import RegisterTile, RowPointers, Span, shifted
 from rowmax.codegen.cpu.rows import CACHE_LINE
 from rowmax.codegen.cpu.vectors import splat, transpose
 from rowmax.ir.control import each, when
 from rowmax.ir.memory import Pointer
 from rowmax.ir.types import itemsize
-from rowmax.ir.value import Integer, Value
+from rowmax.ir.value import Integer, Value, ceil_div
 from rowmax.trace.expr import Expr
-
-
-@dataclass(frozen=True)
-class Span:
-    start: Value
-    count: Value
 
 
 class Panels:
@@ -39,11 +34,11 @@ class Right:
     """A matrix whose element is a load at the indices `down`, which is summed over, and `across`."""
 
     def __init__(self, elements: Elements, element: Expr, down: Expr, across: Expr, panels: Panels) -> None:
-        self._elements, self._panels, self._down, self._across = elements, panels, down, across
+        self._elements, self.panels, self._down, self._across = elements, panels, down, across
         self._by_rows, self._by_columns = (elements.formula(element, along) for along in (across, down))
 
     def pack(self, rows: Span, columns: Span) -> None:
-        tile, panels = self._panels.tile, self._panels
+        tile, panels = self.panels.tile, self.panels
         whole = columns.count - columns.count % tile.columns
         with when(whole < columns.count):
             for row in each(0, rows.count):
@@ -70,14 +65,14 @@ class Right:
                 places = [{self._across: columns.start + column + lane} for lane in range(lanes)]
                 points = [elements.at(place, self._down, rows.start + row, lanes) for place in places]
                 for lane, vector in enumerate(transpose([point.value(self._by_columns) for point in points])):
-                    self._panels.at(row + lane, column).store(vector)
+                    self.panels.at(row + lane, column).store(vector)
         for row in each(0, rows.count):
             self._copy(rows, columns, row, wide * (row < high).to("int64"))
 
     def _copy(self, rows: Span, columns: Span, row: Value, first: Integer) -> None:
         """The rest of a row, an element at a time."""
         for column in each(first, columns.count):
-            self._panels.at(row, column).store(self._read(rows.start + row, columns.start + column, 0))
+            self.panels.at(row, column).store(self._read(rows.start + row, columns.start + column, 0))
 
     def _read(self, row: Value, column: Value, lanes: int) -> Value:
         return self._elements.at({self._down: row}, self._across, column, lanes).value(self._by_rows)
@@ -93,3 +88,46 @@ class Right:
                 start = point.pointer(formula)
                 for column in each(0, columns.count, CACHE_LINE // itemsize(start.dtype)):
                     (start + column).prefetch(2)
+
+
+@dataclass(frozen=True)
+class Block:
+    """As much of a right side as its panels hold."""
+
+    matrix: Right
+    rows: Span
+    columns: Span
+
+    def multiply(
+        self,
+        height: Value,
+        left: RowPointers,
+        sums: RowPointers,
+        is_fresh: Value | None,
+        following: Sequence[tuple[Value, Block]],
+        done: Callable[[Span], None] | None = None,
+    ) -> None:
+        """Pack the block and multiply `height` rows by it, as `RegisterTile.multiply` does.
+
+        Meanwhile, ask for the one of `following` whose condition holds. `done` gets each tile of rows.
+        """
+        self.matrix.pack(self.rows, self.columns)
+        panels, tile = self.matrix.panels, self.matrix.panels.tile
+        count = ceil_div(self.columns.count, tile.columns)
+        parts = ceil_div(height, tile.rows) * count
+        for number, rows in tile.cover(height):
+            for panel in each(0, count):
+                for condition, block in following:
+                    with when(condition):
+                        block.matrix.prefetch(block.rows, block.columns, number * count + panel, parts)
+                column = panel * tile.columns
+                tile.multiply(
+                    left,
+                    panels.at(0, column),
+                    self.rows.count,
+                    shifted(sums, column),
+                    rows,
+                    is_fresh=is_fresh,
+                )
+            if done:
+                done(rows)
