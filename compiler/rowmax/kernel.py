@@ -12,7 +12,6 @@ import numpy as np
 
 import rowmax_runtime
 from rowmax import files, toolchain
-from rowmax.ir.launch import LAUNCH
 from rowmax.ir.module import Module, new_module, parse_module, run_native
 from rowmax.passes.entries import publish_signature
 from rowmax.passes.pipeline import STAGES, Pipeline
@@ -103,8 +102,8 @@ class Kernel:
         """What each of the kernel's launches uses of the machine."""
         with self._source() as module:
             Pipeline(self._target, until="tiled").run(module)
-            tilings = {op.get("name"): op.get("tiling") for op in module.find(LAUNCH) if op.get("tiling")}
-        return report_for(self._target, tilings, toolchain.dump_module(self._lowered, self._target))
+            return report_for(self._target, module, "" if self._target.kind == "cpu" else self.assembly())
 
     def __repr__(self) -> str:
-        return f"<rowmax.Kernel ({', '.join(a['name'] for a in self._signature['arguments'])}) for {self.target}>"
+        names = ", ".join(argument["name"] for argument in self._signature["arguments"])
+        return f"<rowmax.Kernel ({names}) for {self.target}>"

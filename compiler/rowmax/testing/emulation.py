@@ -5,15 +5,13 @@ from __future__ import annotations
 import importlib.util
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rowmax.errors import ArgumentError, ArgumentTypeError, RowmaxError
+from rowmax.kernel import Kernel
 from rowmax_runtime import kernel as runtime
-
-if TYPE_CHECKING:
-    from rowmax.kernel import Kernel
 
 _emulated: weakref.WeakKeyDictionary[Kernel, runtime.Kernel] = weakref.WeakKeyDictionary()
 
@@ -24,8 +22,6 @@ def emulate(kernel: Kernel, /, *arguments: Any, **named: Any) -> Any:
     It takes and returns what calling the kernel does. Threads run in three orders, which must agree. A race,
     an access out of bounds or an unknown instruction raises a `rowmax.testing.emulator.EmulationError`.
     """
-    from rowmax.kernel import Kernel  # noqa: PLC0415  (The reference, in this package, needs no compiler.)
-
     if not isinstance(kernel, Kernel):
         raise ArgumentTypeError(f"kernel is a {type(kernel).__name__}; it must be what rowmax.compile gives")
     if kernel not in _emulated:
@@ -40,7 +36,7 @@ def _load(kernel: Kernel) -> runtime.Kernel:
         )
     if importlib.util.find_spec("llvmlite") is None:
         raise RowmaxError("emulate needs llvmlite: pip install 'rowmax[emulate]'")
-    from rowmax.testing.emulator import Module  # noqa: PLC0415
+    from rowmax.testing.emulator import Module
 
     module, contents = Module(kernel._intermediates(), kernel.target), runtime.read(kernel.to_bytes())
     function = contents.signature.get("function", "main")

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from rowmax.codegen.cuda.mma import MmaSync
-from rowmax.codegen.gpu.machine import Instruction, Limits, Machine
+from rowmax.codegen.cuda.usage import read_usage
+from rowmax.codegen.gpu.machine import Instruction, Limits, Machine, Usage
 from rowmax.ir import gpu
+from rowmax.ir.attributes import Syntax
+from rowmax.ir.core import Op
 from rowmax.ir.memory import Pointer
 from rowmax.ir.types import F32, I32
 from rowmax.ir.value import Value, constant, intrinsic, select
@@ -38,8 +41,17 @@ class Nvidia(Machine):
             reserved_bytes=_KIB,
         )
 
+    def annotate(self, function: Op) -> dict[str, str]:
+        # Left to choose, ptxas spills the registers of a tiled kernel to fit more workgroups.
+        if function.find("memref.alloc"):
+            function.set("nvvm.minctasm", Syntax("1 : i32"))
+        return {}
+
     def instruction(self, dtype: str) -> Instruction:
         return MmaSync(dtype, 16)
+
+    def usage(self, assembly: str) -> dict[str, Usage]:
+        return read_usage(assembly, self.chip)
 
     def exp2(self, x: Value) -> Value:
         return gpu.call("llvm.nvvm.ex2.approx.ftz", [x], F32)

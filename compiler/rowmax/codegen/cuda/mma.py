@@ -18,12 +18,6 @@ class MmaSync(Instruction):
     slots = 2
     run = 2
     distances = (1, 2)
-    calls = 2
-
-    @property
-    def name(self) -> str:
-        kind = "f16" if self.dtype == "float16" else "bf16"
-        return f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
 
     def place(self, lane: Value) -> tuple[Value, Value]:
         return lane // 4, lane % 4

@@ -40,7 +40,7 @@ class GpuBackend:
 
     def finish(self, function: Op, threads: int) -> None:
         attributes = ", ".join(
-            f'"{key}" = "{value}"' for key, value in self.machine.function_attributes.items()
+            f'"{key}" = "{value}"' for key, value in self.machine.annotate(function).items()
         )
         info = (
             f"pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1] "

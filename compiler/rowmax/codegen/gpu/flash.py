@@ -168,7 +168,9 @@ class Workgroup:
     def _modify(self, scores: list[Value], start: Value, is_partial: Value) -> list[Value]:
         """Scale, the score's mods, and in the blocks that need it the mask."""
         loop, keys = self.loop, self.warp.keys(start)
-        real = minimum(keys, self.end - 1)
+        # A key past the end is masked below, so its index needs clamping only to be looked up or divided by.
+        is_touchy = any(map(_needs_real_keys, (loop.score, loop.keep, loop.bias)))
+        real = minimum(keys, self.end - 1) if is_touchy else keys
         emitters = [
             row.emit.child({KEY: real, SCORE: s * self.scale})
             for row, s in zip(self.warp.rows, scores, strict=True)
@@ -226,6 +228,10 @@ def _larger(a: Value, b: Value) -> Value:
 
 def _stored(value: Value, dtype: str) -> Value:
     return value.bitcast(bits_type(dtype)) if dtype == "float32" else gpu.round_to(value, dtype)
+
+
+def _needs_real_keys(expr: Expr) -> bool:
+    return any(node.op in ("load", "floordiv", "mod") and ex.depends(node, KEY) for node in ex.walk(expr))
 
 
 def _scans_a_matrix(expr: Expr) -> bool:

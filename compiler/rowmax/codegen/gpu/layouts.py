@@ -16,7 +16,7 @@ Index = TypeVar("Index", int, Value)
 
 @dataclass(frozen=True)
 class RowMajor:
-    """Rows with one read's worth of padding, which puts the same column of neighbouring rows in other banks."""
+    """Rows padded by one read, which puts the same column of neighbouring rows in other banks."""
 
     rows: int
     columns: int

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rowmax.codegen.gpu.layouts import Layout, RowMajor
+from rowmax.codegen.gpu.vectors import round_up
 from rowmax.ir import gpu
+from rowmax.ir.core import Op
 from rowmax.ir.memory import Pointer
 from rowmax.ir.value import Value
 
@@ -39,8 +41,6 @@ class Instruction(abc.ABC):
     """The bits in which the numbers of lanes that share a row differ."""
     copies: ClassVar[int] = 1
     """How many lanes hold each element of an operand."""
-    calls: ClassVar[int] = 1
-    """Machine instructions per product."""
 
     @property
     def groups(self) -> int:
@@ -49,11 +49,6 @@ class Instruction(abc.ABC):
     def positions(self, count: int) -> list[int]:
         """The n that a lane of group 0 holds of `count` columns of results. Group g's are `g * run` later."""
         return [first + i for first in range(0, count, self.groups * self.run) for i in range(self.run)]
-
-    @property
-    @abc.abstractmethod
-    def name(self) -> str:
-        """As in assembly."""
 
     @abc.abstractmethod
     def place(self, lane: Value) -> tuple[Value, Value]:
@@ -113,6 +108,20 @@ class Limits:
     reserved_bytes: int = 0
     """Shared memory that the driver adds to each workgroup."""
 
+    def resident_warps(self, workgroup_warps: int, registers: int, shared_bytes: int) -> int:
+        """How many warps of such workgroups it runs at once."""
+        per_simd = min(self.warps, self.registers // round_up(max(registers, 1), self.register_step))
+        by_memory = self.shared_bytes // max(shared_bytes + self.reserved_bytes, 1)
+        return min(per_simd * self.simds // workgroup_warps, by_memory) * workgroup_warps
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The 32-bit vector registers of one thread, and how many more went to memory."""
+
+    registers: int
+    spills: int
+
 
 @dataclass(frozen=True)
 class Machine(abc.ABC):
@@ -140,12 +149,16 @@ class Machine(abc.ABC):
         """Whether its matrix instruction reads subnormal f16 as zero."""
         return False
 
-    @property
-    def function_attributes(self) -> Mapping[str, str]:
-        return {}
+    @abc.abstractmethod
+    def annotate(self, function: Op) -> Mapping[str, str]:
+        """Steer a kernel's register allocation. Gives the attributes that IREE must pass on to LLVM."""
 
     @abc.abstractmethod
     def instruction(self, dtype: str) -> Instruction: ...
+
+    @abc.abstractmethod
+    def usage(self, assembly: str) -> Mapping[str, Usage]:
+        """By kernel. Empty if there is no way to tell."""
 
     @abc.abstractmethod
     def exp2(self, x: Value) -> Value:

@@ -20,12 +20,11 @@ _SHARED_BYTES = 48 * 1024
 
 def default_schedule(machine: Machine, shape: Shape) -> Schedule:
     def tilings(warp_rows: Iterable[int], slices: Iterable[int], warps: Iterable[int]) -> Iterable[Tiling]:
-        for rows, count, total, keys, in_shared in itertools.product(
-            warp_rows, slices, warps, (64, 32, 16), (0, 1)
-        ):
-            if count <= total:
-                options, rows = {"slices": count, "q_in_shared": in_shared}, rows * total // count  # noqa: PLW2901
-                yield Tiling(rows, keys, rows, total * machine.lanes, options)
+        choices = itertools.product(warp_rows, slices, warps, (64, 32, 16), (0, 1))
+        for share, across, count, keys, in_shared in choices:
+            if rows := share * (count // across):
+                options = {"slices": across, "q_in_shared": in_shared}
+                yield Tiling(rows, keys, rows, count * machine.lanes, options)
 
     prefill = _best(machine, shape, tilings((2 * TILE, TILE), (1, 2, 4), (_WARPS, 2)))
     decode = _best(machine, shape, tilings([TILE], [_WARPS], [_WARPS]))
@@ -34,10 +33,10 @@ def default_schedule(machine: Machine, shape: Shape) -> Schedule:
 
 def _best(machine: Machine, shape: Shape, tilings: Iterable[Tiling]) -> Tiling:
     def cost(plan: Plan) -> tuple[int, int, bool, float]:
-        # Per row and key: reads of shared memory, reads of global memory, and the fixed work of a step.
-        tiling, reads = plan.tiling, (plan.depth * plan.slices + plan.shape.width) / plan.warp_rows
-        reads += plan.q_in_shared * plan.depth * plan.slices / tiling.keys
-        work = reads + (plan.depth + plan.shape.width) * (4 / tiling.rows + 2 / tiling.keys)
+        # Per row and key: products, reads of shared and of global memory, and the fixed work of a step.
+        tiling, scoring, width = plan.tiling, plan.depth * plan.slices, plan.shape.width
+        work = (scoring + width) * (2 / TILE + 1 / plan.warp_rows) + plan.q_in_shared * scoring / tiling.keys
+        work += (plan.depth + width) * (4 / tiling.rows + 2 / tiling.keys)
         return (
             max(plan.registers, _REGISTERS),
             max(plan.products, _PRODUCTS),

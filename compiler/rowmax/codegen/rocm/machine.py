@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rowmax.codegen.gpu.machine import Instruction, Limits, Machine
+from rowmax.codegen.gpu.machine import Instruction, Limits, Machine, Usage
 from rowmax.codegen.rocm.matrix import Mfma, ReplicatedWmma, Wmma, other_half
+from rowmax.codegen.rocm.usage import read_usage
 from rowmax.ir import gpu
+from rowmax.ir.core import Op
 from rowmax.ir.types import F32, I32
 from rowmax.ir.value import Value, constant, intrinsic
 
@@ -35,8 +37,7 @@ class Amd(Machine):
     def flushes_float16(self) -> bool:
         return self.chip == "gfx90a"
 
-    @property
-    def function_attributes(self) -> Mapping[str, str]:
+    def annotate(self, function: Op) -> Mapping[str, str]:
         # With two waves per SIMD, CDNA keeps accumulators in ordinary registers, where they can be rescaled.
         return {"amdgpu-waves-per-eu": "2"} if self.lanes == 64 else {}
 
@@ -44,6 +45,9 @@ class Amd(Machine):
         if self.chip.startswith("gfx9"):
             return Mfma(dtype, 32 if dtype == self.float8 or self.chip == "gfx950" else 16)
         return (ReplicatedWmma if self.chip.startswith("gfx11") else Wmma)(dtype, 16)
+
+    def usage(self, assembly: str) -> dict[str, Usage]:
+        return read_usage(assembly)
 
     def exp2(self, x: Value) -> Value:
         return gpu.call("llvm.amdgcn.exp2", [x], F32)

@@ -58,10 +58,6 @@ class Mfma(_Amd):
     run = 4
     distances = (16, 32)
 
-    @property
-    def name(self) -> str:
-        return f"v_mfma_f32_16x16x{self.depth}_{_KINDS.get(self.dtype, 'fp8_fp8')}"
-
     def narrow(self, value: Value) -> Value:
         if self.dtype in _KINDS:
             return super().narrow(value)
@@ -95,10 +91,6 @@ class Wmma(_Amd):
     lanes = 32
     run = 8
     distances = (16,)
-
-    @property
-    def name(self) -> str:
-        return f"v_wmma_f32_16x16x16_{_KINDS[self.dtype]}"
 
     def multiply(self, held: Fragment, streamed: Fragment, acc: Fragment) -> Fragment:
         type = vector("float16" if self.dtype == "float16" else "int16", self._elements)
