@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from rowmax.ir.value import Value, maximum, select
+from rowmax.ir.value import Value, maximum, select, shuffle
 
 LOG2_E = math.log2(math.e)
 
@@ -38,8 +38,15 @@ def attend(state: Softmax, scores: Scores, exp2: Callable[[Value], Value]) -> tu
     peak = maximum(scores.row_max(), state.peak)
     # Subtract before changing the base: the lowest float, a common mask, times log2(e) would overflow.
     rescale = exp2((state.peak - peak) * LOG2_E)
-    total = scores.weigh(lambda score: exp2((score - peak) * LOG2_E))
+    total = scores.weigh(lambda score: exp2((score - _repeated(peak, score)) * LOG2_E))
     return Softmax(peak, state.total * rescale + total), rescale
+
+
+def _repeated(rows: Value, scores: Value) -> Value:
+    """A back end may weigh several keys at once, in a vector that holds all the rows again for each."""
+    if rows.lanes in (0, scores.lanes):
+        return rows
+    return shuffle(rows, rows, [lane % rows.lanes for lane in range(scores.lanes)])
 
 
 def masked(score: Value, keep: Value, bias: Value | None) -> Value:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from rowmax.codegen.cpu import vectors
 from rowmax.codegen.cpu.microkernel import as_rows, outer_product
-from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, round_up
+from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, fold_unrolled, round_up
 from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, is_finite
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import KeyLoop, Store
@@ -33,6 +33,8 @@ from rowmax.ir.value import (
 from rowmax.schedule import Tiling
 from rowmax.trace.variables import ACC, COLUMN, KEY, PEAK, ROW, TOTAL
 
+_VECTORS_PER_STEP = 8
+
 
 def arrays(tiling: Tiling, depth: int, width: int) -> Arrays:
     keys, lanes = tiling.keys, tiling.options["lanes"]
@@ -43,7 +45,7 @@ def arrays(tiling: Tiling, depth: int, width: int) -> Arrays:
         "scores": rows * keys,
         **dict.fromkeys(("peak", "total", "rescale"), rows * lanes),
     }
-    integers = {"rows": rows, "k_rows": 2 * keys, "v_rows": keys}
+    integers = {"rows": rows, "k_rows": keys, "v_rows": keys, "next_rows": 2 * keys + 1}
     return {name: ("float32", n) for name, n in floats.items()} | {
         name: ("int64", n) for name, n in integers.items()
     }
@@ -85,11 +87,12 @@ class Decode(Workgroup):
             self.reset(row)
 
     def step(self, block: Block) -> None:
-        keys = self.loop.tiling.keys
-        # The addresses of the next block's keys too, to prefetch them.
-        self.k.locate(block.emit, KEY, block.start, self.end_key - block.start, block.count + keys)
-        self.v.locate(
-            block.emit, KEY, block.start, block.count, ceil_div(block.count, self.streams) * self.streams
+        padded = ceil_div(block.count, self.streams) * self.streams
+        self.k.locate(block.emit, KEY, block.start, block.count, padded)
+        self.v.locate(block.emit, KEY, block.start, block.count, block.count)
+        panels = ceil_div(self.rows, self.panel)
+        self.lookahead.begin(
+            block.emit, block.start, self.end_key, panels * padded * (self.depth + self.width)
         )
         for row in each(0, self.rows, self.panel):
             self._score(block, row)
@@ -100,7 +103,8 @@ class Decode(Workgroup):
             (is_plain,) = branch(block.is_partial, [is_plain], lambda: [self._values_are_finite(block)])
         with when(is_plain):
             for row in each(0, self.rows, self.panel):
-                self._accumulate(block, row)
+                for column, size in chunks(self.width, self.streams * self.lanes):
+                    self._accumulate(block, row, column, size)
         if self.has_mask:
             with when(~is_plain):
                 for row in each(0, self.rows):
@@ -113,12 +117,11 @@ class Decode(Workgroup):
         lanes, streams = self.lanes, self.streams
         for key in each(0, block.count, streams):
             keys = [self.k[key + i] for i in range(streams)]
-            for i in range(streams):
-                self.v.prefetch(self.v[key + i], PV)
 
             def multiply(
                 start: Integer, size: int, acc: list[Value], keys: list[Value] = keys
             ) -> list[Value]:
+                self.lookahead.advance(size * streams, self.depth + self.width)
                 for offset in range(0, size, lanes):
                     loaded = [self.k.load(at, start + offset, min(lanes, size - offset)) for at in keys]
                     queries = [self._at("q", row + j, start + offset).load(lanes) for j in range(self.panel)]
@@ -149,30 +152,24 @@ class Decode(Workgroup):
             row, _RowScores(StoredScores(self._at("scores", row), 0, ceil_div(block.count, lanes), lanes, 1))
         )
 
-    def _accumulate(self, block: Block, row: Value) -> None:
-        lanes, keys = self.lanes, self.loop.tiling.keys
-        for column, size in chunks(self.width, self.streams * lanes):
-            offsets = range(0, size, lanes)
-            tile = [
-                self._at("acc", row + j, column + offset) for j in range(self.panel) for offset in offsets
-            ]
-            rescale = [(self.stack["rescale"] + (row + j) * lanes).load(lanes) for j in range(self.panel)]
+    def _accumulate(self, block: Block, row: Value, column: Integer, size: int) -> None:
+        lanes, offsets = self.lanes, range(0, size, self.lanes)
+        tile = [self._at("acc", row + j, column + offset) for j in range(self.panel) for offset in offsets]
+        rescale = [(self.stack["rescale"] + (row + j) * lanes).load(lanes) for j in range(self.panel)]
 
-            def multiply(
-                key: Value, acc: list[Value], at: tuple[Integer, int] = (column, size)
-            ) -> list[Value]:
-                column, size = at
-                self.k.prefetch(self.k[key + keys], PK, column, size)
-                values = [
-                    self.v.load(self.v[key], column + i, min(lanes, size - i)) for i in range(0, size, lanes)
-                ]
-                return outer_product(
+        def multiply(first: Value, count: int, acc: list[Value]) -> list[Value]:
+            self.lookahead.advance(count * size, self.depth + self.width)
+            for key in (first + i for i in range(count)):
+                values = [self.v.load(self.v[key], column + i, min(lanes, size - i)) for i in offsets]
+                acc = outer_product(
                     acc, [self._at("scores", row + j, key) for j in range(self.panel)], values
                 )
+            return acc
 
-            acc = [at.load(lanes) * rescale[n // len(offsets)] for n, at in enumerate(tile)]
-            for at, value in zip(tile, loop(0, block.count, 1, acc, multiply), strict=True):
-                at.store(value)
+        acc = [at.load(lanes) * rescale[n // len(offsets)] for n, at in enumerate(tile)]
+        unroll = -(-_VECTORS_PER_STEP // len(offsets))
+        for at, value in zip(tile, fold_unrolled(0, block.count, unroll, acc, multiply), strict=True):
+            at.store(value)
 
     def _values_are_finite(self, block: Block) -> Value:
         def check_row(key: Value, state: list[Value]) -> list[Value]:
@@ -209,6 +206,3 @@ class Decode(Workgroup):
                     store.value
                 )
                 out.store(out[row], column, count, value.splat(lanes))
-
-
-PV, PK = 2, 2

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from rowmax.codegen.cpu import vectors
 from rowmax.codegen.cpu.microkernel import as_rows, outer_product
-from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, round_up
+from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, fold_unrolled, round_up
 from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, is_finite
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import KeyLoop, Store
@@ -43,7 +43,13 @@ def arrays(tiling: Tiling, depth: int, width: int) -> Arrays:
         "packed": keys * _pitch(max(depth, width), lanes),
         **dict.fromkeys(("peak", "total", "rescale"), rows),
     }
-    integers = {"rows": rows, "k_rows": keys, "v_rows": keys, "spans": 2 * rows // lanes}
+    integers = {
+        "rows": rows,
+        "k_rows": keys,
+        "v_rows": keys,
+        "next_rows": 2 * keys + 1,
+        "spans": 2 * rows // lanes,
+    }
     return {name: ("float32", n) for name, n in floats.items()} | {
         name: ("int64", n) for name, n in integers.items()
     }
@@ -91,6 +97,8 @@ class Prefill(Workgroup):
         padded = ceil_div(block.count, KEY_STEP) * KEY_STEP
         self.k.locate(block.emit, KEY, block.start, block.count, padded)
         self.v.locate(block.emit, KEY, block.start, block.count, padded)
+        work = self.vectors * padded * (self.depth + self.width)
+        self.lookahead.begin(block.emit, block.start, self.end_key, work)
         if self.has_mask:
             self._trim(block)
         if not self.k.is_dense_f32:
@@ -103,7 +111,8 @@ class Prefill(Workgroup):
         is_plain = ~block.is_partial | is_finite(poison) if self.has_mask else as_value(True)
         with when(is_plain):
             for vector, count, broadcasts in self._panels():
-                self._accumulate(vector, count, broadcasts, *self._span(block, vector))
+                for column, size in chunks(self.width, broadcasts):
+                    self._accumulate(block, vector, count, column, size)
         if self.has_mask:
             with when(~is_plain):
                 for vector in each(0, self.vectors):
@@ -189,6 +198,7 @@ class Prefill(Workgroup):
                 start: Integer, size: int, acc: list[Value], keys: list[Pointer] = keys
             ) -> list[Value]:
                 at, rows = q + start * self.lanes, [row + start for row in keys]
+                self.lookahead.advance(size * broadcasts * count, count * (self.depth + self.width))
                 for d in range(size):
                     queries = [
                         (at + (j * self.depth + d) * self.lanes).load(self.lanes) for j in range(count)
@@ -213,29 +223,24 @@ class Prefill(Workgroup):
             self._at("scores", vector, key).store(vectors.splat(-math.inf, self.lanes))
         self.advance(vector, StoredScores(self._at("scores", vector), first, end, self.lanes, _UNROLL))
 
-    def _accumulate(self, vector: Value, count: int, broadcasts: int, first: Integer, end: Value) -> None:
+    def _accumulate(self, block: Block, vector: Value, count: int, column: Integer, size: int) -> None:
         lanes, keys, pitch = self.lanes, self.loop.tiling.keys, _pitch(self.width, self.lanes)
-        whole = end // _UNROLL * _UNROLL
-        for column, size in chunks(self.width, broadcasts):
-            start = self._at("acc", vector, column)
-            tile = [start + (j * self.width + i) * lanes for i in range(size) for j in range(count)]
-            rescale = [(self.stack["rescale"] + (vector + j) * lanes).load(lanes) for j in range(count)]
-            acc = [at.load(lanes) * rescale[n % count] for n, at in enumerate(tile)]
-            for low, high, unroll in ((first, whole, _UNROLL), (whole, end, 1)):
+        start = self._at("acc", vector, column)
+        tile = [start + (j * self.width + i) * lanes for i in range(size) for j in range(count)]
+        rescale = [(self.stack["rescale"] + (vector + j) * lanes).load(lanes) for j in range(count)]
 
-                def multiply(
-                    key: Value, acc: list[Value], at: tuple[Integer, int, int] = (column, size, unroll)
-                ) -> list[Value]:
-                    column, size, unroll = at
-                    scores, values = self._at("scores", vector, key), self._packed(self.width, key) + column
-                    for u in range(unroll):
-                        weights = [(scores + (j * keys + u) * lanes).load(lanes) for j in range(count)]
-                        acc = outer_product(acc, [values + (u * pitch + i) for i in range(size)], weights)
-                    return acc
+        def multiply(key: Value, unroll: int, acc: list[Value]) -> list[Value]:
+            scores, values = self._at("scores", vector, key), self._packed(self.width, key) + column
+            self.lookahead.advance(unroll * size * count, count * (self.depth + self.width))
+            for u in range(unroll):
+                weights = [(scores + (j * keys + u) * lanes).load(lanes) for j in range(count)]
+                acc = outer_product(acc, [values + (u * pitch + i) for i in range(size)], weights)
+            return acc
 
-                acc = loop(low, high, unroll, acc, multiply)
-            for at, value in zip(tile, acc, strict=True):
-                at.store(value)
+        acc = [at.load(lanes) * rescale[n % count] for n, at in enumerate(tile)]
+        acc = fold_unrolled(*self._span(block, vector), _UNROLL, acc, multiply)
+        for at, value in zip(tile, acc, strict=True):
+            at.store(value)
 
     def _accumulate_kept(self, block: Block, vector: Value, first: Integer, end: Value) -> None:
         """The slow way, for a V that is not finite: 0 times NaN would reach rows that exclude the key."""

@@ -9,7 +9,6 @@ from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import Matrix
 from rowmax.ir.control import each, loop
 from rowmax.ir.memory import Pointer, narrow, widen
-from rowmax.ir.types import itemsize
 from rowmax.ir.value import Integer, Value, from_lanes, minimum
 from rowmax.trace.expr import Expr
 
@@ -54,13 +53,6 @@ class Rows:
             for i in range(count):
                 self._at(row, column + i).store_bits(bits[i])
 
-    def prefetch(self, row: Value, level: int, column: Integer = 0, count: int | None = None) -> None:
-        """Ask for a row, or for `count` of its elements."""
-        if self._stride is None and level:
-            start = self._at(row, column)
-            for offset in range(0, count or self.matrix.columns, CACHE_LINE // itemsize(self.matrix.dtype)):
-                (start + offset).prefetch(level)
-
     def _at(self, row: Value, column: Integer) -> Pointer:
         if self._stride is None:
             return Pointer.at(row, self.matrix.dtype) + column
@@ -89,3 +81,16 @@ def fold_chunks(
     whole = size - size % step
     state = loop(0, whole, step, state, lambda start, carried: body(start, step, carried))
     return list(body(whole, size - whole, state)) if whole < size else state
+
+
+def fold_unrolled(
+    first: Integer,
+    end: Value,
+    step: int,
+    state: Sequence[Value],
+    body: Callable[[Value, int, list[Value]], Sequence[Value]],
+) -> list[Value]:
+    """`body(start, count, state)` in whole steps and then one at a time. `first` is a multiple of `step`."""
+    whole = end // step * step
+    state = loop(first, whole, step, state, lambda start, carried: body(start, step, carried))
+    return loop(whole, end, 1, state, lambda start, carried: body(start, 1, carried)) if step > 1 else state

@@ -49,11 +49,14 @@ def _prefill(shape: Shape, lanes: int, registers: int) -> Tiling:
 
 
 def _decode(shape: Shape, lanes: int, registers: int) -> Tiling:
-    rows = min(lanes - 1, 7)
+    rows = 15  # With more, the prefill schedule's lanes are full enough to win.
     group = shape.group or 2
     panel = group if group <= 4 else 3 if group % 3 == 0 else 4
     streams = {1: 8, 2: 4, 3: 4, 4: 2}[panel] if registers <= 16 else {1: 8, 2: 8, 3: 4, 4: 4}[panel]
-    return Tiling(rows, 64, rows, options={"lanes": lanes, "panel": panel, "streams": streams})
+    # This block of K and V and the next should stay in L1.
+    row_bytes = shape.depth * itemsize(shape.k_dtype) + shape.width * itemsize(shape.v_dtype)
+    keys = min(max((16384 if group == 1 else 32768) // row_bytes // 16 * 16, 16), 64)
+    return Tiling(rows, keys, rows, options={"lanes": lanes, "panel": panel, "streams": streams})
 
 
 def check_schedule(shape: Shape, schedule: Schedule) -> None:

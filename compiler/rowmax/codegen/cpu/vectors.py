@@ -36,6 +36,10 @@ def resize(value: Value, lanes: int) -> Value:
     return shuffle(value, constant(0, value.type), [min(lane, value.lanes) for lane in range(lanes)])
 
 
+def pieces(value: Value, lanes: int) -> list[Value]:
+    return [shuffle(value, value, range(start, start + lanes)) for start in range(0, value.lanes, lanes)]
+
+
 def tree(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
     """Combine pairwise, which keeps the chain of dependent instructions short."""
     if len(values) == 1:

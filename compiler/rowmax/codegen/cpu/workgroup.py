@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from rowmax.codegen.cpu import vectors
+from rowmax.codegen.cpu.lookahead import Lookahead
 from rowmax.codegen.cpu.rows import Rows
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import KeyLoop, Store
@@ -18,6 +19,7 @@ from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.value import Integer, Value, maximum, minimum
 from rowmax.trace.variables import COLUMN, KEY, ROW, SCORE, START
 
+Combine = Callable[[Value, Value], Value]
 Arrays = Mapping[str, tuple[str, int]]
 """The element type and the length of each array on the stack."""
 
@@ -40,26 +42,22 @@ class StoredScores:
     lanes: int
     unroll: int
 
-    def _fold(
-        self, start: float, combine: Callable[[Value, Value], Value], read: Callable[[Pointer], Value]
-    ) -> Value:
+    def _fold(self, start: float, combine: Combine, read: Callable[[Pointer, int], Value]) -> Value:
+        """Several vectors are read as one, so that LLVM interleaves their chains of dependent instructions."""
+
         def step(index: Value, state: list[Value]) -> list[Value]:
-            at = self.memory + index * self.lanes
-            return [
-                combine(
-                    vectors.tree(combine, [read(at + i * self.lanes) for i in range(self.unroll)]), state[0]
-                )
-            ]
+            values = read(self.memory + index * self.lanes, self.unroll * self.lanes)
+            return [combine(vectors.tree(combine, vectors.pieces(values, self.lanes)), state[0])]
 
         return loop(self.first, self.end, self.unroll, [vectors.splat(start, self.lanes)], step)[0]
 
     def row_max(self) -> Value:
         # A NaN can hide a neighbour from the maximum, but its own weight makes the row NaN regardless.
-        return self._fold(LOWEST, maximum, lambda at: at.load(self.lanes))
+        return self._fold(LOWEST, maximum, Pointer.load)
 
     def weigh(self, weight: Callable[[Value], Value]) -> Value:
-        def replace(at: Pointer) -> Value:
-            value = weight(at.load(self.lanes))
+        def replace(at: Pointer, count: int) -> Value:
+            value = weight(at.load(count))
             at.store(value)
             return value
 
@@ -75,6 +73,7 @@ class Workgroup(abc.ABC):
         self.first_row, self.rows = emit(loop.first_row), emit(loop.rows)
         self.k = Rows(loop.k, emit, self.stack["k_rows"], self.lanes)
         self.v = Rows(loop.v, emit, self.stack["v_rows"], self.lanes)
+        self.lookahead = Lookahead(loop, self.stack["next_rows"])
         self.has_mask = not (loop.keep.is_const(True) and loop.bias.is_const(0))
 
     @abc.abstractmethod
