@@ -1,16 +1,17 @@
 """The file format: IREE's vmfb, then a trailer that IREE's own tools ignore.
 
-    vmfb | default values | description (JSON) | footer
+    vmfb | default values, then weights | description (JSON) | footer
 
 The footer holds the SHA-256 of all before it, the sizes of the three parts, the format's version and a
-magic word. Every future format must keep the last two where they are.
+magic word. Every future format must keep the last two where they are. Version 2 added the weights,
+each at a multiple of 64 bytes in the file; a file without any is still written as version 1.
 """
 
 import hashlib
 import json
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +19,10 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and the 8-b
 import numpy as np
 from numpy.typing import NDArray
 
+from rowmax_runtime import memory
 from rowmax_runtime.errors import LoadError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"\x89rowmax\n"
 _FOOTER = struct.Struct("<32sQQQI8s")
 
@@ -33,29 +35,41 @@ class Contents:
     target: dict[str, Any]
     signature: dict[str, Any]
     defaults: dict[str, NDArray[Any]]
+    weights: Sequence[NDArray[Any]] = ()
+    """The module's parameters, contiguous and aligned."""
 
 
 def seal(
-    vmfb: bytes,
+    vmfb: bytes | memoryview,
     target: Mapping[str, Any],
     defaults: Mapping[str, NDArray[Any]],
     *,
     signature: Mapping[str, Any],
+    weights: Sequence[NDArray[Any]] = (),
 ) -> bytes:
     """Append the trailer. `target` has the keys name, driver, arch, chip and features."""
     arrays = {name: np.asarray(array) for name, array in defaults.items()}
     values = b"".join(array.astype(np.dtype(array.dtype.name)).tobytes() for array in arrays.values())
     index = [{"name": name, "dtype": a.dtype.name, "shape": a.shape} for name, a in arrays.items()]
-    description = json.dumps({"target": dict(target), "signature": dict(signature), "defaults": index})
-    body = b"".join([vmfb, values, description.encode()])
-    sizes = len(vmfb), len(values), len(description)
-    return body + _FOOTER.pack(hashlib.sha256(body).digest(), *sizes, FORMAT_VERSION, _MAGIC)
+    described = {"target": dict(target), "signature": dict(signature), "defaults": index}
+    parts, end, places = [vmfb, values], len(vmfb) + len(values), []
+    for weight in weights:
+        padding = -end % memory.ALIGNMENT
+        parts += [bytes(padding), weight.reshape(-1).view(np.uint8).data]
+        places.append([end + padding, weight.nbytes])
+        end += padding + weight.nbytes
+    parts.append(json.dumps({**described, "weights": places} if places else described).encode())
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    sizes = len(vmfb), end - len(vmfb), len(parts[-1])
+    return b"".join([*parts, _FOOTER.pack(digest.digest(), *sizes, FORMAT_VERSION if places else 1, _MAGIC)])
 
 
-def unseal(data: bytes, source: str = "the kernel") -> Contents:
+def unseal(data: bytes | memoryview, source: str = "the kernel") -> Contents:
     """Verify a file and take it apart. `source` names it in errors."""
-    if len(data) < _FOOTER.size or not data.endswith(_MAGIC):
-        if data.startswith(b"PK\x03\x04") or b"IREE" in data[:16]:
+    if len(data) < _FOOTER.size or data[-len(_MAGIC) :] != _MAGIC:
+        if data[:4] == b"PK\x03\x04" or b"IREE" in bytes(data[:16]):
             raise LoadError(f"{source} is truncated, or is a vmfb that rowmax did not save")
         raise LoadError(f"{source} is not a rowmax kernel, or is truncated ({len(data)} bytes)")
     digest, vmfb_size, values_size, description_size, version, _ = _FOOTER.unpack(data[-_FOOTER.size :])
@@ -71,7 +85,9 @@ def unseal(data: bytes, source: str = "the kernel") -> Contents:
     try:
         description = json.loads(bytes(body[vmfb_size + values_size :]))
         defaults = _read_arrays(body[vmfb_size : vmfb_size + values_size], description["defaults"])
-        return Contents(body[:vmfb_size], description["target"], description["signature"], defaults)
+        places = description.get("weights", ())
+        weights = [memory.packed(np.frombuffer(body, np.uint8, size, offset)) for offset, size in places]
+        return Contents(body[:vmfb_size], description["target"], description["signature"], defaults, weights)
     except (KeyError, TypeError, ValueError) as error:
         raise LoadError(f"{source} has a description that cannot be read: {error!r}") from None
 

@@ -10,8 +10,10 @@ if _missing := [name for name in ("onnx", "onnx_ir", "sympy") if find_spec(name)
 
 from rowmax.onnx.fusion import fuse
 from rowmax.onnx.report import NearMiss, Report
+from rowmax.onnx.session import InferenceSession
 
 __all__ = [
+    "InferenceSession",
     "NearMiss",
     "Report",
     "fuse",

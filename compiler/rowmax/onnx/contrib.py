@@ -1,6 +1,7 @@
 """onnxruntime's com.microsoft operators, restated with the standard Attention and its relatives."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -13,6 +14,24 @@ from rowmax.onnx.rules.matching import SWAP_HEADS, is_used, operand, optional
 Outputs = Sequence[ir.Value | None]
 
 _INT64 = int(ir.DataType.INT64)
+
+
+class GroupQuery(NamedTuple):
+    """Q, K and V are [B, S, H·D]. `total` is [1]. Each row's number of keys and first new key are [B, 1]."""
+
+    q: ir.Value
+    k: ir.Value
+    v: ir.Value
+    past_k: ir.Value | None
+    past_v: ir.Value | None
+    bias: ir.Value | None
+    sinks: ir.Value | None
+    heads: int
+    kv_heads: int
+    scale: float | None
+    total: ir.Value
+    lengths: ir.Value
+    start: ir.Value
 
 
 def standardize(ed: Editor, node: ir.Node) -> bool:
@@ -28,7 +47,7 @@ def standardize(ed: Editor, node: ir.Node) -> bool:
     return True
 
 
-def _inputs(node: ir.Node, count: int, *attributes: str, **inert: object) -> list[ir.Value | None]:
+def known_inputs(node: ir.Node, count: int, *attributes: str, **inert: object) -> list[ir.Value | None]:
     """The first `count` inputs. Refuses later ones, unlisted attributes, and `inert` ones at other values."""
     for index, value in enumerate(node.inputs[count:], count):
         if value is not None:
@@ -101,7 +120,7 @@ def _scale(node: ir.Node) -> float | None:
 
 
 def _multi_head(ed: Editor, node: ir.Node) -> Outputs:
-    query, key, value, bias, padding, mask, past_k, past_v = _inputs(
+    query, key, value, bias, padding, mask, past_k, past_v = known_inputs(
         node, 8, "num_heads", "scale", "unidirectional", "mask_filter_value"
     )
     query, heads = _needed(node, query, "query"), _heads(node, "num_heads")
@@ -153,8 +172,9 @@ def _multi_head(ed: Editor, node: ir.Node) -> Outputs:
     ]
 
 
-def _group_query(ed: Editor, node: ir.Node) -> Outputs:
-    q, k, v, past_k, past_v, last, total, cos, sin, positions, bias, sinks = _inputs(
+def read_group_query(ed: Editor, node: ir.Node) -> GroupQuery:
+    """The operands of a GroupQueryAttention node, unpacked and rotated."""
+    q, k, v, past_k, past_v, last, total, cos, sin, positions, bias, sinks = known_inputs(
         node,
         12,
         *("num_heads", "kv_num_heads", "scale", "softcap", "causal", "local_window_size", "smooth_softmax"),
@@ -199,6 +219,19 @@ def _group_query(ed: Editor, node: ir.Node) -> Outputs:
             ed.node("RotaryEmbedding", [x, *caches], options | {"num_heads": count}).outputs[0]
             for x, count in ((q, heads), (k, kv_heads))
         )
+    if sinks is None and node.attributes.get_int("smooth_softmax", 0) == 1:
+        sinks = ed.constant([0] * heads, q.dtype)
+    return GroupQuery(
+        q, k, v, past_k, past_v, bias, sinks, heads, kv_heads, _scale(node), total, lengths, start
+    )
+
+
+def _group_query(ed: Editor, node: ir.Node) -> Outputs:
+    q, k, v, past_k, past_v, bias, sinks, heads, kv_heads, scale, total, lengths, start = read_group_query(
+        ed, node
+    )
+    queries = ed.size(q, 1)
+    own = ed.op("Add", start, _range(ed, queries))
     capacity = total if past_k is None else ed.op("Max", total, ed.size(past_k, 2))
     present = [
         _append(ed, past, _by_head(ed, x, kv_heads), start, capacity)
@@ -213,17 +246,17 @@ def _group_query(ed: Editor, node: ir.Node) -> Outputs:
         # This window counts the query's own key, which the standard's does not.
         keep = ed.op("And", keep, ed.op("Greater", key, ed.op("Sub", query, window)))
     k, v = (ed.op("Slice", x, [0], total, [2]) for x in present)
-    if sinks is not None or node.attributes.get_int("smooth_softmax", 0) == 1:
+    if sinks is not None:
         # A sink is one more key whose score is its bias, and whose value is zero.
         zero, rows = ed.constant(0, q.dtype), ed.concat(ed.size(q, 0), [heads], queries, [1])
-        logit = zero if sinks is None else ed.op("Reshape", sinks, [-1, 1, 1])
+        logit = ed.op("Reshape", sinks, [-1, 1, 1])
         mask = ed.concat(
             *(ed.op("Expand", x, rows) for x in (_additive(ed, keep, bias or zero), logit)), axis=3
         )
         k, v = (ed.op("Pad", x, [0, 1], None, [2]) for x in (k, v))
     else:
         mask = _additive(ed, keep, bias)
-    attributes = {"scale": _scale(node), "softcap": node.attributes.get_float("softcap", 0.0) or None}
+    attributes = {"scale": scale, "softcap": node.attributes.get_float("softcap", 0.0) or None}
     y = ed.node("Attention", [_by_head(ed, q, heads), k, v, mask], attributes).outputs[0]
     return [_merged(ed, ed.op("Transpose", y, perm=SWAP_HEADS)), *present]
 
@@ -245,7 +278,7 @@ def _append(
 
 
 def _packed_multi_head(ed: Editor, node: ir.Node) -> Outputs:
-    query, key, value, bias, offsets, cumulative, mask = _inputs(
+    query, key, value, bias, offsets, cumulative, mask = known_inputs(
         node, 7, "num_heads", "scale", "mask_filter_value"
     )
     query, heads = _needed(node, query, "query"), _heads(node, "num_heads")
@@ -279,7 +312,7 @@ def _rotated_width(ed: Editor, node: ir.Node, cache: ir.Value) -> int:
 
 
 def _rotary(ed: Editor, node: ir.Node) -> Outputs:
-    given = _inputs(
+    given = known_inputs(
         node, 4, "interleaved", "num_heads", "rotary_embedding_dim", scale=1.0, is_packed_batching=0
     )
     x, positions, cos, sin = map(
@@ -309,7 +342,7 @@ def _rotary(ed: Editor, node: ir.Node) -> Outputs:
 
 def _skip_norm(ed: Editor, node: ir.Node) -> Outputs:
     centred = node.op_type == "SkipLayerNormalization"
-    _, skip, gamma, *beta, bias = _inputs(node, 5 if centred else 4, "epsilon")
+    _, skip, gamma, *beta, bias = known_inputs(node, 5 if centred else 4, "epsilon")
     total = ed.op("Add", operand(node, 0), _needed(node, skip, "skip"))
     total = total if bias is None else ed.op("Add", total, bias)
     attributes = {"axis": -1, "epsilon": node.attributes.get_float("epsilon", 1e-12)}

@@ -20,6 +20,10 @@ _DEFINED_BY_FUNCTIONS = {
 }
 
 
+DEFINED_ELSEWHERE = _DEFINED_BY_FUNCTIONS | {("", "TensorScatter")}
+"""The standard operators that `expand_all` removes."""
+
+
 def expand_all(ed: Editor) -> Editor:
     """Expand the editor's model in place. Returns an editor that knows the new values."""
     model = ed.model

@@ -71,6 +71,10 @@ class Facts:
             self._shapes[new] = shape
         new.type = new.type or old.type
 
+    def assume(self, value: ir.Value, shape: Shape) -> None:
+        """Record the shape of a value that no rule here knows."""
+        self._shapes[value] = shape
+
     def infer(self, node: ir.Node) -> None:
         """Learn about a node's outputs, from what is known of its inputs."""
         for graph in subgraphs(node):

@@ -1,0 +1,80 @@
+"""Small elementwise kernels of a graph, for any target."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+from rowmax.codegen.elementary import FUNCTIONS
+from rowmax.ir import tensors
+from rowmax.ir.attention import LOWEST
+from rowmax.ir.control import each, loop
+from rowmax.ir.launch import Buffer, Launch, launch, thread
+from rowmax.ir.reshape import reshape
+from rowmax.ir.structured import broadcast_indices
+from rowmax.ir.value import Integer, Value, as_value, ceil_div, maximum, minimum, select
+from rowmax.target import Target
+
+
+def threads_of(target: Target) -> int:
+    """The threads of a workgroup that shares nothing."""
+    return 1 if target.kind == "cpu" else 128
+
+
+@contextlib.contextmanager
+def each_element(
+    target: Target, name: str, count: Integer, outputs: Sequence[Value], share: int = 2048
+) -> Iterator[tuple[Launch, Value]]:
+    """A launch whose body runs once for each position below `count`. A workgroup takes `share` of them."""
+    total, threads = as_value(count).to("int64"), threads_of(target)
+    with launch(name, ceil_div(total, share), outputs, threads=threads) as kernel:
+        first = kernel.workgroup * share
+        for position in each(first + thread(), minimum(first + share, total), threads):
+            yield kernel, position
+
+
+def identity(target: Target, x: Value) -> list[Value]:
+    return [x]
+
+
+def function(target: Target, *operands: Value, name: str) -> list[Value]:
+    """One of the FUNCTIONS that IREE gets wrong, of operands that broadcast."""
+    shapes = [tensors.sizes(x) for x in operands]
+    rank = max(map(len, shapes))
+    padded = [[1] * (rank - len(shape)) + shape for shape in shapes]
+    shape = [functools.reduce(_broadcast, column) for column in zip(*padded, strict=True)]
+    out = tensors.empty(operands[0].dtype, shape)
+    with each_element(target, name, tensors.product(shape), [out]) as (kernel, rest):
+        index: list[Value] = []
+        for size in reversed(shape):
+            divisor = maximum(as_value(size).to("int64"), 1)
+            index, rest = [rest % divisor, *index], rest // divisor
+        args = [Buffer.of(x).at(*broadcast_indices(x, index)).load().to("float32") for x in operands]
+        Buffer.of(kernel.outputs[0]).at(*index).store(FUNCTIONS[name](*args))
+    return kernel.results
+
+
+def harden(target: Target, mask: Value) -> list[Value]:
+    """An f32 additive mask with -inf for the lowest float, in the rows where that has weight 0 anyway.
+
+    Exporters mask with the lowest float, which is an ordinary number; only -inf lets a kernel skip keys.
+    """
+    *leading, keys = shape = tensors.sizes(mask)
+    rows = reshape(mask, [tensors.product(leading), keys])
+    out, keys = tensors.empty(mask.dtype, tensors.sizes(rows)), as_value(keys).to("int64")
+    with each_element(target, "harden", tensors.size(rows, 0), [out], 128) as (kernel, row):
+        source, result = Buffer.of(rows).at(row), Buffer.of(kernel.outputs[0]).at(row)
+        (peak,) = loop(0, keys, 1, [as_value(LOWEST)], lambda j, top: [maximum((source + j).load(), top[0])])
+        limit = select(peak > LOWEST / 4, LOWEST / 2, -math.inf)
+        for key in each(0, keys):
+            element = (source + key).load()
+            (result + key).store(select(element <= limit, -math.inf, element))
+    return [reshape(kernel.results[0], shape)]
+
+
+def _broadcast(a: Integer, b: Integer) -> Integer:
+    if isinstance(a, int):
+        return b if a == 1 else a
+    return _broadcast(b, a) if isinstance(b, int) else select(a.eq(1), b, a)

@@ -1,0 +1,100 @@
+"""A model's inputs and outputs: as a user sees them, and as the runtime checks them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from rowmax.errors import LoadError, LoweringError
+from rowmax.onnx import sizes
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output. A size is a number, a name, or None if the model says nothing of it."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: list[int | str | None]
+
+    @property
+    def type(self) -> str:
+        """The type as onnxruntime spells it, such as "tensor(float)"."""
+        code = onnx.helper.np_dtype_to_tensor_dtype(self.dtype)
+        return f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
+
+
+def settle_interface(model: ir.Model) -> dict[str, Any]:
+    """The compiled model's signature. The model keeps no claim about its inputs that this does not check."""
+    graph = model.graph
+    constants = [value for value in graph.inputs if value.is_initializer()]
+    for value in constants:
+        graph.inputs.remove(value)
+    inputs, outputs = ([_declared(value) for value in values] for values in (graph.inputs, graph.outputs))
+    arguments = []
+    for value, declared in zip(graph.inputs, inputs, strict=True):
+        if value.shape is None:
+            raise LoweringError(
+                f"the model does not say how many axes its input {value.name!r} has; declare its shape"
+            )
+        dims = [_opaque(dim) for dim in declared["shape"]]
+        value.shape = ir.Shape(dims)
+        arguments.append({**declared, "shape": dims})
+    shown = {
+        "version": _VERSION,
+        "inputs": inputs,
+        "outputs": outputs,
+        "constants": [x.name for x in constants],
+    }
+    return {"function": "main", "arguments": arguments, "results": outputs, "checks": [], "onnx": shown}
+
+
+def read_interface(signature: Mapping[str, Any]) -> tuple[list[NodeArg], list[NodeArg], list[str]]:
+    """The inputs, the outputs, and the names of the inputs that were compiled in as constants."""
+    shown = signature.get("onnx")
+    if shown is None:
+        raise LoadError("this file holds a kernel, not an ONNX model; open it with rowmax_runtime.load")
+    if shown["version"] > _VERSION:
+        raise LoadError(f"this file describes its model in version {shown['version']}; upgrade rowmax")
+    inputs, outputs = (
+        [NodeArg(x["name"], np.dtype(x["dtype"]), list(x["shape"])) for x in shown[side]]
+        for side in ("inputs", "outputs")
+    )
+    return inputs, outputs, shown["constants"]
+
+
+def _declared(value: ir.Value) -> dict[str, Any]:
+    dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
+    if (
+        dtype in (None, ir.DataType.STRING, ir.DataType.UNDEFINED)
+        or dtype is None
+        or dtype.bitwidth not in (8, 16, 32, 64)
+    ):
+        raise LoweringError(
+            f"{value.name!r} has type {value.type}; inputs and outputs must be tensors of 8 to 64 bits"
+        )
+    dims = [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]
+    shape = [None if isinstance(dim, int) and dim < 0 else dim for dim in dims]
+    return {"name": value.name, "dtype": dtype.numpy().name, "shape": shape}
+
+
+def _opaque(dim: int | str | None) -> int | str | None:
+    """A name like "past + 1" as one that promises nothing, since exporters write such names loosely."""
+    if not isinstance(dim, str):
+        return dim
+    size = sizes.parse(dim)
+    if isinstance(size, int) or sizes.declare(size) is None:
+        return size if isinstance(size, int) else None
+    return (
+        re.sub(r"\W+", "_", dim.replace("+", "plus").replace("*", "times").replace("-", "minus"))
+        if not dim.isidentifier()
+        else dim
+    )

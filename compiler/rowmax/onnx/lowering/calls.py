@@ -1,0 +1,184 @@
+"""Nodes that stand for calls of our builders, and the sizes that must agree before they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from rowmax.builders import heads
+from rowmax.errors import LoweringError
+from rowmax.onnx import sizes
+from rowmax.onnx.editor import Editor
+from rowmax.onnx.folding import Array
+from rowmax.onnx.loader import describe
+from rowmax.onnx.rules.matching import FLOATS, is_used
+from rowmax.onnx.sizes import Shape, Size
+from rowmax.target import Target
+from rowmax.trace import expr as ex
+from rowmax.trace.expr import Expr
+
+DOMAIN = "rowmax.lowered"
+CALL = "RowmaxCall"
+
+Builder = Callable[..., Sequence[Any]]
+"""Takes the target, an `ir.value.Value` or None for each input, and options; gives the results."""
+Result = ir.Value | tuple[ir.DataType | None, Shape]
+"""A value to be like, or an element type and a shape."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """Nodes with equal builders, options and types share one function, so its kernels compile once."""
+
+    build: Builder
+    options: tuple[tuple[str, Hashable], ...]
+    operands: int
+    """How many of the node's inputs are the builder's. The others are the tables of the checks."""
+    checks: tuple[tuple[Expr, str], ...] = ()
+
+
+class Tables:
+    """The tensors whose sizes and elements some expressions read."""
+
+    def __init__(self, editor: Editor) -> None:
+        self._facts = editor.facts
+        self.values: list[ir.Value] = []
+        self._dims: dict[Size, Expr] = {}
+
+    def dim(self, value: ir.Value, axis: int) -> Expr:
+        """Sizes that are known to be equal give the same expression."""
+        shape = self._facts.shape(value) or ()
+        if isinstance(size := shape[axis], int):
+            return ex.const(size)
+        if size not in self._dims:
+            self._dims[size] = ex.dim(self._source(value), axis % len(shape))
+        return self._dims[size]
+
+    def load(self, value: ir.Value, *indices: ex.Operand) -> Expr:
+        return ex.load(self._source(value), *indices)
+
+    def _source(self, value: ir.Value) -> Hashable:
+        if value not in self.values:
+            self.values.append(value)
+        assert value.dtype is not None
+        return heads.table(self.values.index(value), value.dtype.numpy().name.removeprefix("u"))
+
+
+class Lowering(Editor):
+    """An editor whose rules replace nodes by calls."""
+
+    def __init__(self, model: ir.Model, target: Target, calls: list[Call]) -> None:
+        super().__init__(model)
+        self.target, self.calls = target, calls
+        self.shared: dict[Hashable, ir.Value] = {}
+        """What one node made and later ones in its graph may use. It lasts for one rule."""
+        self._sizes = Tables(self)
+        self._checks: list[tuple[Expr, str]] = []
+
+    def run(self, rule: Callable[[Lowering, ir.Node], bool]) -> list[tuple[str, str]]:
+        """Try a rule on every node. Returns the nodes that it could not take, each with the reason."""
+
+        def attempt(_: Editor, node: ir.Node) -> bool:
+            self._sizes, self._checks = Tables(self), []
+            return rule(self, node)
+
+        _, misses = self.apply(attempt)
+        self.shared.clear()
+        return misses
+
+    def dims(self, value: ir.Value) -> Shape:
+        if (shape := self.facts.shape(value)) is None:
+            raise LoweringError(f"the rank of {value.name!r} is unknown; declare its shape in the model")
+        return shape
+
+    def is_float(self, *values: ir.Value | None) -> bool:
+        """Whether our kernels take these element types."""
+        return all(value is None or value.dtype in FLOATS for value in values)
+
+    def dim(self, value: ir.Value, axis: int) -> Expr:
+        """A size, for `require`."""
+        return self._sizes.dim(value, axis)
+
+    def element(self, value: ir.Value, *indices: int) -> Expr:
+        """An element, for `require`."""
+        return self._sizes.load(value, *indices)
+
+    def require(self, node: ir.Node, condition: Expr, problem: str) -> None:
+        """Refuse the model if its sizes break the condition, or else the feeds that do, at the next call."""
+        message = f"{describe(node)}: {problem}"
+        if condition.is_const(False):
+            raise LoweringError(message)
+        if not condition.is_const(True):
+            self._checks.append((condition, message))
+
+    def require_size(
+        self, node: ir.Node, value: ir.Value, axis: int, size: Expr | int, what: str, *, or_one: bool = False
+    ) -> None:
+        actual = self.dim(value, axis)
+        if actual is not ex.lift(size):
+            self.require(
+                node,
+                actual.eq(size) | (actual.eq(1) & or_one),
+                f"axis {axis} of {value.name!r}, of shape {sizes.show(self.dims(value))}, "
+                f"must be {what}{' or 1' if or_one else ''}",
+            )
+
+    def require_shape(self, node: ir.Node, value: ir.Value, dims: Sequence[tuple[Expr | int, str]]) -> None:
+        """Each size comes with the words for it."""
+        self.require_rank(node, value, len(dims))
+        for axis, (size, what) in enumerate(dims):
+            self.require_size(node, value, axis, size, what)
+
+    def require_rank(self, node: ir.Node, value: ir.Value, *ranks: int) -> Shape:
+        if len(shape := self.dims(value)) not in ranks:
+            raise LoweringError(
+                f"{describe(node)}: {value.name!r} has shape {sizes.show(shape)}; "
+                f"it must have {' or '.join(map(str, ranks))} axes"
+            )
+        return shape
+
+    def call(
+        self,
+        build: Builder,
+        inputs: Sequence[ir.Value | None],
+        results: Sequence[Result],
+        **options: Hashable,
+    ) -> Sequence[ir.Value]:
+        """The results of a builder, once all that was required since the last call has been checked."""
+        kinds = [(x.dtype, self.dims(x)) if isinstance(x, ir.Value) else x for x in results]
+        outputs = [ir.val(self.fresh(build.__name__), dtype) for dtype, _ in kinds]
+        checked = self._sizes.values if self._checks else []
+        node = ir.node(
+            CALL, [*inputs, *checked], {"call": str(len(self.calls))}, domain=DOMAIN, outputs=outputs
+        )
+        self.calls.append(Call(build, tuple(options.items()), len(inputs), tuple(self._checks)))
+        self._checks = []
+        self.model.opset_imports.setdefault(DOMAIN, 1)
+        self.insert(node)
+        for value, (_, shape) in zip(outputs, kinds, strict=True):
+            self.facts.assume(value, shape)
+        return outputs
+
+    def weight(self, array: Array) -> ir.Value:
+        """A new constant of any size."""
+        return self.node("Constant", [], {"value": ir.tensor(np.asarray(array))}).outputs[0]
+
+    def finish(self, node: ir.Node, outputs: Sequence[ir.Value | None]) -> bool:
+        """Let these values stand for the node's outputs."""
+        for old, new in zip(node.outputs, outputs, strict=False):
+            if new is not None and is_used(old):
+                self.replace(old, new)
+        return True
+
+
+def wanted(node: ir.Node, index: int) -> bool:
+    """Whether the graph reads one of a node's optional outputs."""
+    return index < len(node.outputs) and is_used(node.outputs[index])
+
+
+def is_static(*dims: Size) -> bool:
+    return all(isinstance(size, int) for size in dims)

@@ -1,0 +1,94 @@
+"""What IREE's own lowering would get silently wrong: indices out of range, and a few functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from rowmax.builders import indices, pointwise
+from rowmax.onnx.loader import describe
+from rowmax.onnx.lowering.calls import Lowering, Tables, is_static
+from rowmax.onnx.rules.matching import is_op, made_by, operand
+from rowmax.trace import expr as ex
+from rowmax.trace.expr import Expr
+
+_BY_AXIS = ("Gather", "GatherElements", "ScatterElements")
+_FUNCTIONS = {"Sin": "sin", "Cos": "cos", "Pow": "pow"}
+
+
+def within(
+    low: Lowering,
+    node: ir.Node,
+    value: ir.Value,
+    tables: Tables,
+    ranges: Sequence[tuple[Expr, Expr]],
+    problem: str,
+) -> ir.Value:
+    """`value`, once its contents are seen to lie in the ranges. Layers that ask the same share the check."""
+    read = tuple(x if _is_loaded(n, ranges) else low.dims(x) for n, x in enumerate(tables.values))
+    key = (node.graph, value, tuple(ranges), read)
+    if key not in low.shared:
+        inputs, message = [value, *tables.values], f"{describe(node)}: {problem}"
+        (low.shared[key],) = low.call(indices.checked, inputs, [value], ranges=tuple(ranges), message=message)
+    return low.shared[key]
+
+
+def _is_loaded(position: int, ranges: Sequence[tuple[Expr, Expr]]) -> bool:
+    loads = [expr for expr in ex.walk(*(end for pair in ranges for end in pair)) if expr.op == "load"]
+    return any(load.value.name == str(position) for load in loads)
+
+
+def guard_indices(low: Lowering, node: ir.Node) -> bool:
+    """Refuse feeds that make a gather or a scatter reach outside its data."""
+    if not is_op(node, *_BY_AXIS, "GatherND", "ScatterND"):
+        return False
+    data, picks = operand(node, 0), operand(node, 1)
+    shape = low.dims(data)
+    if is_op(node, *_BY_AXIS):
+        axes = [node.attributes.get_int("axis", 0)]
+    elif low.dims(picks) and is_static(depth := low.dims(picks)[-1]):
+        axes = [node.attributes.get_int("batch_dims", 0) + n for n in range(depth)]
+    else:
+        return False
+    valid = all(-len(shape) <= axis < len(shape) for axis in axes)
+    low.require(node, ex.const(valid), f"it indexes an axis that {data.name!r} does not have")
+    limit = f"the {shape[axes[0]]} entries of " if len(axes) == 1 and is_static(shape[axes[0]]) else ""
+    problem = f"{_origin(picks).name!r} holds an index outside {limit}{_origin(data).name!r}"
+    if (known := low.facts.constant(picks)) is not None and len(axes) == 1:
+        needed = max(int(known.max(initial=-1)) + 1, -int(known.min(initial=0)))
+        low.require(node, low.dim(data, axes[0]) >= needed, problem)
+        if not is_static(shape[axes[0]]):
+            node.replace_input_with(0, low.call(pointwise.identity, [data], [data])[0])
+    elif axes:
+        tables = Tables(low)
+        ranges = [(ex.const(0) - tables.dim(data, axis), tables.dim(data, axis) - 1) for axis in axes]
+        node.replace_input_with(1, within(low, node, picks, tables, ranges, problem))
+    return True
+
+
+def _origin(value: ir.Value) -> ir.Value:
+    """The value, more likely known to the user, that this one is another view of."""
+    while node := made_by(value, "Reshape", "Cast", "Squeeze", "Unsqueeze", "Flatten"):
+        value = operand(node, 0)
+    return value
+
+
+def exact_function(low: Lowering, node: ir.Node) -> bool:
+    """IREE's sine and cosine lose digits as a rotary angle grows, and its power is NaN below zero."""
+    if not is_op(node, *_FUNCTIONS) or not low.is_float(node.outputs[0]):
+        return False
+    base, shape = operand(node, 0), low.dims(node.outputs[0])
+    exponent = low.facts.scalar(operand(node, 1)) if node.op_type == "Pow" else None
+    if exponent in (1, 2, 3, 4) and low.dims(base) == shape:
+        factors = [base] * int(exponent or 0)
+        return low.finish(node, [functools.reduce(lambda a, b: low.op("Mul", a, b), factors)])
+    for axis in range(-len(shape), 0):
+        dims = [low.dim(x, axis) for x in node.inputs if x is not None and len(low.dims(x)) >= -axis]
+        if len(set(dims)) > 1:
+            fits = functools.reduce(Expr.__or__, [dim.eq(1) for dim in dims], dims[0].eq(dims[1]))
+            low.require(node, fits, "the shapes of its inputs do not broadcast")
+    return low.finish(
+        node, low.call(pointwise.function, node.inputs, node.outputs, name=_FUNCTIONS[node.op_type])
+    )
