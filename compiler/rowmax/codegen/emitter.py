@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from rowmax.codegen import elementary
 from rowmax.ir.emit import SCANS, Emitter
 from rowmax.ir.launch import Buffer
 from rowmax.ir.memory import Pointer, gather
@@ -82,6 +83,8 @@ class KernelEmitter(Emitter):
             return self.scan(expr.op, self.buffers[expr.value], first, last).to(expr.kind.value)
         if expr.op in ("floordiv", "mod") and all(self._ranges[arg][0] >= 0 for arg in expr.args):
             return args[0] // args[1] if expr.op == "floordiv" else args[0] % args[1]
+        if expr.op in elementary.FUNCTIONS:
+            return elementary.FUNCTIONS[expr.op](*args)
         return super().build(expr, args)
 
     def _lower(self, root: Expr) -> Expr:

@@ -77,14 +77,7 @@ def _lower_key_loop(launch: Op, step: Op, backend: Backend) -> None:
             reader(op.result)
 
     def matrix(tensor: Value, columns: int, indices: list[Expr]) -> Matrix:
-        def at(column: int) -> Expr:
-            return address(
-                buffers[reader.handle(tensor)],
-                [ex.substitute(i, {COLUMN: ex.const(column)}) for i in indices],
-            )
-
-        is_dense = indices[-1:] == [COLUMN] and not any(ex.depends(index, COLUMN) for index in indices[:-1])
-        return Matrix(tensor.dtype, columns, at(0), None if is_dense or columns == 1 else at(1) - at(0))
+        return _matrix(buffers[reader.handle(tensor)], columns, indices)
 
     def loaded(tile: Op, along: Expr) -> Matrix:
         return matrix(tile.operands[0], tile.result.type.shape[1] or 0, reader.region(tile, [along, COLUMN]))
@@ -124,6 +117,20 @@ def _lower_key_loop(launch: Op, step: Op, backend: Backend) -> None:
     for op in (*dict.fromkeys(condition for _, condition in stores), loop):
         op.erase()
     erase_unused(launch, _PURE)
+
+
+def _matrix(buffer: Buffer, columns: int, indices: list[Expr]) -> Matrix:
+    """The rows that `indices` pick. Views are linear in COLUMN, so one stride tells where the columns are."""
+
+    def at(bindings: dict[Expr, int]) -> Expr:
+        constants = {variable: ex.const(number) for variable, number in bindings.items()}
+        return address(buffer, [ex.substitute(index, constants) for index in indices])
+
+    *outer, last = indices or [ex.const(0)]
+    terms = last.args if last.op == "add" else (last,)
+    is_dense = COLUMN in set(terms) and sum(ex.depends(part, COLUMN) for part in (*outer, *terms)) == 1
+    stride = at({ROW: 0, KEY: 0, COLUMN: 1}) - at({ROW: 0, KEY: 0, COLUMN: 0})
+    return Matrix(buffer.dtype, columns, at({COLUMN: 0}), None if is_dense or columns == 1 else stride)
 
 
 def _lower_scalar_ops(launch: Op, backend: Backend) -> None:
