@@ -48,7 +48,7 @@ class Inputs:
             name, equals, reference = word.partition("=")
             if equals and name in dtypes:
                 self._bind(name, self._one(reference, name))
-            elif equals and not os.path.exists(word) and not os.path.exists(word.rpartition(":")[0]):
+            elif equals and not os.path.exists(_split(word)[0]):
                 raise ArgumentError(f"there is no argument {name!r}; {self._takes}")
             elif isinstance(value := self._value(word), dict):
                 unnamed += [(word, array) for array in self._bind_archive(word, value)]
@@ -58,9 +58,7 @@ class Inputs:
 
     def _value(self, reference: str) -> object:
         """An array, the arrays of an archive, or a number or list that was written out."""
-        path, _, key = reference.rpartition(":")
-        if os.path.exists(reference) or not os.path.isfile(path):
-            path, key = reference, ""
+        path, key = _split(os.path.expanduser(reference))
         if not os.path.exists(path) and (path[:1] in tuple("[-0123456789") or path in ("true", "false")):
             try:
                 return json.loads(path)
@@ -68,7 +66,7 @@ class Inputs:
                 if path.startswith("["):
                     raise ArgumentError(f"{path} is not a list; write it as [1,2,3]") from None
         if path not in self.files:
-            self.files[path] = tensor_files.read(os.path.expanduser(path))
+            self.files[path] = tensor_files.read(path)
         contents = self.files[path]
         if not key:
             return contents
@@ -126,6 +124,13 @@ class Inputs:
         self.arrays[name] = (
             tensor_files.typed(np.asarray(value), dtype) if is_array else _literal(name, value, dtype)
         )
+
+
+def _split(reference: str) -> tuple[str, str]:
+    """FILE:KEY. Either may have colons of its own, so the longest prefix that is a file wins."""
+    ends = [len(reference), *(at for at in reversed(range(len(reference))) if reference[at] == ":")]
+    end = next((end for end in ends if os.path.exists(reference[:end])), len(reference))
+    return reference[:end], reference[end + 1 :]
 
 
 def _literal(name: str, value: object, dtype: np.dtype) -> np.ndarray:

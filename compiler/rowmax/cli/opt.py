@@ -12,6 +12,7 @@ from rowmax import __version__, files
 from rowmax.cli import expectations, shell, steps
 from rowmax.errors import ArgumentError, LoweringError
 from rowmax.ir.module import Module, parse_module
+from rowmax.ir.screen import screen
 from rowmax.passes.pipeline import PASSES
 from rowmax.target import Target
 
@@ -116,6 +117,7 @@ def _transform(text: str, name: str, plan: Sequence[steps.Step], options: argpar
             shown = re.sub(r'"-"(?=:\d+:\d+)', f'"{name}"', shown)
         return shown.rstrip("\n") + "\n"
 
+    screen(text, name)
     with parse_module(text, name) as module:
         for step in plan:
             if options.mlir_print_ir_before_all:

@@ -8,7 +8,7 @@ import dataclasses
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +92,7 @@ def mod_files(fields: dict[str, Any]) -> list[str]:
     return [fields[name].rpartition(":")[0] for name in _MODS if name in fields]
 
 
-def build(fields: dict[str, Any]) -> tuple[AttentionSpec, Mods, dict[str, np.ndarray]]:
+def build(fields: dict[str, Any]) -> tuple[AttentionSpec, Mods, Mapping[str, np.ndarray]]:
     """The spec, its traced mods and their tables. This runs the files that the mods are in."""
     modules: dict[str, types.ModuleType] = {}
     functions = {name: _load(flag(name), fields[name], modules) for name in _MODS if name in fields}

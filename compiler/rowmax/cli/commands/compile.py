@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from rowmax.builders import attention
 from rowmax.cli import shell, spec_flags
 from rowmax.errors import ArgumentError
 from rowmax.ir.module import run_native
+from rowmax.ir.screen import screen
 from rowmax.kernel import Kernel, Source, from_builder, from_text
 from rowmax.passes.pipeline import STAGES, Pipeline
 from rowmax.target import Target
@@ -33,11 +35,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the kernel (default), the IR at a stage, or the machine code",
     )
     parser.add_argument("--report", action="store_true", help="print the schedule and the resources used")
+    parser.add_argument("--json", action="store_true", help="print that report as JSON")
     spec_flags.configure(parser, "In place of a file. Sizes that are not given stay dynamic.")
 
 
 def run(options: argparse.Namespace) -> None:
     fields = spec_flags.given(options)
+    options.report |= options.json
     if options.input is not None and fields:
         raise ArgumentError(
             f"{spec_flags.flag(min(fields))} cannot change {options.input}; give a file or flags"
@@ -57,12 +61,12 @@ def run(options: argparse.Namespace) -> None:
         shell.check_output(output, [options.input or "", *spec_flags.mod_files(fields)])
 
     target = Target.parse(options.target)
-    tables: dict[str, np.ndarray] = {}
+    tables: Mapping[str, np.ndarray] = {}
     if options.input is None:
         spec, mods, tables = spec_flags.build(fields)
         source = from_builder(lambda: attention.build(spec, mods))
     else:
-        source = from_text(*shell.read_source(options.input))
+        source = from_file(options.input)
     if options.emit in STAGES and not options.report:
         shell.write_output(output, _stage(source, target, options.emit).encode())
         return
@@ -75,7 +79,14 @@ def run(options: argparse.Namespace) -> None:
     elif output is not None:
         shell.write_output(output, kernel.to_bytes())
     if report is not None:
-        print(json.dumps(report, indent=2), file=sys.stderr if output == "-" else sys.stdout)
+        shown = json.dumps(report, indent=2) if options.json else report
+        print(shown, file=sys.stderr if output == "-" else sys.stdout)
+
+
+def from_file(path: str) -> Source:
+    text, name = shell.read_source(path)
+    screen(text, name)
+    return from_text(text, name)
 
 
 def _stage(source: Source, target: Target, stage: str) -> str:

@@ -12,8 +12,9 @@ import argparse
 import numpy as np
 
 import rowmax_runtime
-from rowmax.cli import operands, shell
-from rowmax.kernel import Kernel, from_text
+from rowmax.cli import operands
+from rowmax.cli.commands.compile import from_file
+from rowmax.kernel import Kernel
 from rowmax.target import Target
 from rowmax_runtime.kernel import read
 from rowmax_runtime.signature import Signature
@@ -31,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
         rowmax_runtime.set_num_threads(options.threads)
     saved = options.kernel
     if saved.lower().endswith(".mlir"):
-        saved = Kernel(from_text(*shell.read_source(saved)), Target.parse("cpu")).to_bytes()
+        saved = Kernel(from_file(saved), Target.parse("cpu")).to_bytes()
     contents = read(saved)
     signature = Signature(contents.signature)
     if options.signature:
