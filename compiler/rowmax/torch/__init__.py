@@ -1,0 +1,23 @@
+"""rowmax for PyTorch. Importing this also gives transformers `attn_implementation="rowmax"`."""
+
+import importlib.util
+import warnings
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError("rowmax.torch needs PyTorch: pip install 'rowmax[torch]'", name="torch") from None
+
+from rowmax.torch.flex import flex_attention
+from rowmax.torch.sdpa import scaled_dot_product_attention
+from rowmax.torch.sharded import sharded_attention
+
+__all__ = ["flex_attention", "scaled_dot_product_attention", "sharded_attention"]
+
+if importlib.util.find_spec("transformers"):
+    try:
+        importlib.import_module("rowmax.torch.huggingface")
+    except ImportError as error:
+        warnings.warn(f'attn_implementation="rowmax" needs transformers 5.27 or later: {error}', stacklevel=2)

@@ -1,0 +1,82 @@
+"""What every function of this front end refuses, and what autocast does to its inputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from rowmax.errors import ArgumentError, ArgumentTypeError
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def no_dropout(probability: float, name: str, remedy: str) -> None:
+    if probability != 0:
+        raise ArgumentError(f"{name} is {probability}, but rowmax has no dropout yet; {remedy}")
+
+
+def tensor(value: Any, name: str) -> None:
+    """Require a dense CPU tensor of which no gradient is wanted."""
+    if not isinstance(value, Tensor):
+        raise ArgumentTypeError(f"{name} is a {type(value).__name__}; it must be a torch tensor")
+    if value.is_nested or value.layout != torch.strided:
+        raise ArgumentTypeError(
+            f"{name} is a nested or sparse tensor; it must be dense (rowmax.varlen_attention takes packed ones)"
+        )
+    if not (value.is_cpu or value.is_meta):
+        raise ArgumentError(
+            f"{name} is on {value.device}, but rowmax.torch runs on the CPU; "
+            "for a GPU, call rowmax.attention with a target"
+        )
+    no_gradient(value, name)
+
+
+def no_gradient(value: Tensor, name: str) -> None:
+    if value.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(
+            f"{name} requires grad, but rowmax computes no gradients yet; "
+            "run under torch.no_grad() or torch.inference_mode()"
+        )
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+        raise ArgumentError(f"{name} has a forward-mode gradient, but rowmax computes no gradients yet")
+
+
+def inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three inputs, checked, in the type that autocast asks for."""
+    tensor(query, "query")
+    tensor(key, "key")
+    tensor(value, "value")
+    query, key, value = autocast(query), autocast(key), autocast(value)
+    if not query.dtype == key.dtype == value.dtype or query.dtype not in DTYPES:
+        raise ArgumentTypeError(
+            f"query, key and value are {query.dtype}, {key.dtype} and {value.dtype}; "
+            "they must be all float32, all float16 or all bfloat16"
+        )
+    if not query.is_meta == key.is_meta == value.is_meta:
+        raise ArgumentError(
+            f"query, key and value are on {query.device}, {key.device} and {value.device}; they must match"
+        )
+    return query, key, value
+
+
+def autocast(value: Tensor) -> Tensor:
+    if torch.is_autocast_enabled("cpu") and value.dtype in DTYPES:
+        return value.to(torch.get_autocast_dtype("cpu"))
+    return value
+
+
+def is_observed(*tensors: Tensor | None) -> bool:
+    """Whether a compiler, a tracer, a transform or a subclass must see the call, as an operator."""
+    if torch.compiler.is_compiling():
+        return True
+    for value in tensors:
+        if value is not None and (type(value) is not Tensor or not value.is_cpu):
+            return True
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )

@@ -1,0 +1,142 @@
+"""The masks that transformers' models ask for, as structure."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils as masking
+
+Mod = Callable[..., Any]
+
+
+class ModelMask:
+    """What a model passes to its layers in place of a [B, 1, Lq, Lk] mask.
+
+    A few models edit their mask or do their own attention. For them it turns, when first touched, into the
+    additive tensor of `attn_implementation="eager"`, which is the one form that every model understands.
+    """
+
+    ndim = 4
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int, int],
+        dtype: torch.dtype,
+        keep: Tensor | None,
+        sides: tuple[int | None, int | None] = (None, None),
+        offset: int | Tensor = 0,
+    ) -> None:
+        self.shape, self.dtype, self.device = shape, dtype, torch.device("cpu")
+        self.keep = keep
+        """Padding, [B, 1, 1, Lk]; or the whole mask, if it is no band."""
+        self.left, self.right = sides
+        self.offset = offset
+        self.dense: Tensor | None = None
+
+    def __repr__(self) -> str:
+        return f"ModelMask(shape={self.shape}, left={self.left}, right={self.right}, offset={self.offset})"
+
+    def tensor(self) -> Tensor:
+        if self.dense is None:
+            if not torch.compiler.is_compiling():
+                warnings.warn(
+                    "this model reads its attention mask as a dense tensor, so rowmax cannot use its structure. "
+                    "Layers that do not call transformers' attention interface do not run on rowmax at all.",
+                    stacklevel=1,
+                )
+            ahead = torch.arange(self.shape[3]) - (torch.arange(self.shape[2])[:, None] + self.offset)
+            keep = torch.ones(self.shape, dtype=torch.bool) if self.keep is None else self.keep
+            keep = keep if self.left is None else keep & (ahead >= -self.left)
+            keep = keep if self.right is None else keep & (ahead <= self.right)
+            zeros = torch.zeros(self.shape, dtype=self.dtype)
+            self.dense = zeros.masked_fill(~keep, torch.finfo(self.dtype).min)
+        return self.dense
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.tensor(), name)
+
+    @classmethod
+    def __torch_function__(cls, func: Mod, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, cls.tensor, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _forward(name: str) -> Mod:
+    return lambda self, *args: getattr(self.tensor(), name)(*args)
+
+
+for _name in ("getitem", "setitem", "len", "neg", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(ModelMask, f"__{_name}__", _forward(f"__{_name}__"))
+for _name in ("add", "sub", "mul", "truediv", "and", "or"):
+    setattr(ModelMask, f"__{_name}__", _forward(f"__{_name}__"))
+    setattr(ModelMask, f"__r{_name}__", _forward(f"__r{_name}__"))
+
+
+def build(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Mod = masking.causal_mask_function,
+    attention_mask: Tensor | ModelMask | None = None,
+    dtype: torch.dtype = torch.float32,
+    allow_is_bidirectional_skip: bool = False,
+    **options: Any,
+) -> ModelMask | None:
+    """transformers' mask interface. It is called once for each forward pass and kind of layer."""
+    if isinstance(attention_mask, ModelMask):  # `generate` makes it beforehand for a static cache.
+        return attention_mask
+    shape, is_eager = (batch_size, 1, q_length, kv_length), not masking.is_tracing(attention_mask)
+    sides = _sides(mask_function, options.get("local_size"))
+    if sides is None or (attention_mask is not None and attention_mask.ndim != 2):
+        options["allow_is_causal_skip"] = False
+        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        return ModelMask(shape, dtype, masking.sdpa_mask(*sizes, mask_function, attention_mask, **options))
+
+    # A static cache counts in a tensor that it updates in place, before the first layer attends.
+    offset = q_offset - kv_offset
+    if is_eager:
+        offset = int(offset)
+    keep = masking.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if keep is not None:
+        keep = keep[:, None, None, kv_offset : kv_offset + kv_length].bool()
+        if is_eager and (keep[..., : max(offset + q_length, 0)] if sides[1] == 0 else keep).all():
+            keep = None
+    if keep is None and sides == (None, None) and allow_is_bidirectional_skip:
+        return None
+    return ModelMask(shape, dtype, keep, sides, offset)
+
+
+def _sides(function: Mod, size: int | None) -> tuple[int | None, int | None] | None:
+    """How far a query sees to the left and right, or None if this is not one of the four plain masks."""
+    if function is masking.causal_mask_function:
+        return None, 0
+    if function is masking.bidirectional_mask_function:
+        return None, None
+    if size is not None and size > 0:
+        if _same(function, masking.sliding_window_causal_mask_function(size)):
+            return size - 1, 0
+        if _same(function, masking.sliding_window_bidirectional_mask_function(size)):
+            return size, size
+    return None
+
+
+def _same(given: Any, known: Any) -> bool:
+    """Whether two closures are the same code over the same values."""
+    if isinstance(known, int):
+        return isinstance(given, int) and given == known
+    if isinstance(known, tuple):
+        return isinstance(given, tuple) and len(given) == len(known) and all(map(_same, given, known))
+    return getattr(given, "__code__", None) is known.__code__ and _same(_captured(given), _captured(known))
+
+
+def _captured(function: Any) -> tuple[Any, ...]:
+    return tuple([cell.cell_contents for cell in function.__closure__ or ()])
