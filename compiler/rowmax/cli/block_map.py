@@ -101,7 +101,7 @@ class BlockMap:
             first_rows, last_rows, *self._key_ranges(first_rows, last_rows), strict=True
         ):
             edges = np.append(np.arange(first, end, tiling.keys), end)
-            block = (first_row, last_row, edges[:-1], edges[1:] - 1)
+            block = (int(first_row), int(last_row), edges[:-1], edges[1:] - 1)
             kinds = np.where(self._on(is_partial, *block), Kind.PARTIAL, Kind.FULL)
             kinds = np.where(self._on(is_live, *block), kinds, Kind.SKIPPED).astype(np.int8)
             strips.append(Strip(int(first_row), int(last_row) + 1, edges, kinds))

@@ -101,7 +101,7 @@ def build(fields: dict[str, Any]) -> tuple[AttentionSpec, Mods, Mapping[str, np.
         return spec, *trace_mods(spec.score_mod, spec.mask_mod)
 
 
-def _load(option: str, reference: str, modules: dict[str, types.ModuleType]) -> object:
+def _load(option: str, reference: str, modules: dict[str, types.ModuleType]) -> Any:
     path, _, name = reference.rpartition(":")
     if not path or not name.isidentifier():
         raise ArgumentError(f"{option} is {reference!r}; it must be FILE.py:NAME")

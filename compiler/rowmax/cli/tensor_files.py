@@ -92,7 +92,7 @@ def _from_npz(data: bytes, path: str) -> dict[str, np.ndarray]:
 
 def _from_safetensors(data: bytes, path: str) -> dict[str, np.ndarray]:
     arrays = {}
-    for name, tensor in sorted(safetensors.deserialize(data)):
+    for name, tensor in sorted(safetensors.deserialize(data)):  # type: ignore[no-untyped-call]
         if tensor["dtype"] not in _SAFETENSORS_TYPES:
             raise ArgumentError(
                 f"{name} in {path} has the element type {tensor['dtype']}, which no kernel takes"

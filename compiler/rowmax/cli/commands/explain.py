@@ -139,8 +139,8 @@ def _tilings(spec: AttentionSpec, mods: Mods, target: Target) -> dict[str, Tilin
 
 
 def _variant(fields: dict[str, Any], mask_file: str | None) -> str:
-    shown = {name: fields[name] for name in ("causal", "window", "score_mod", "mask_mod") if name in fields}
-    shown |= {"mask": mask_file} if mask_file else {}
+    shown = {name: fields[name] for name in fields if name in ("causal", "window", "score_mod", "mask_mod")}
+    shown = {**shown, "mask": mask_file} if mask_file else shown
     return (
         ", ".join(name if value is True else f"{name}={value}" for name, value in shown.items()) or "no mask"
     )
