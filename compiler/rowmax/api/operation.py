@@ -72,7 +72,7 @@ _variant = functools.lru_cache(maxsize=256)(_Variant)
 
 
 def floats(value: Any, name: str, *forms: str) -> tuple[str, tuple[int, ...]]:
-    """The element type and the shape of an f32, f16 or bf16 array with one of these `forms`, such as "B, T"."""
+    """The element type and shape of an f32, f16 or bf16 array with one of these `forms`, like "B, T"."""
     dtype, shape = arrays.describe(value, name)
     if dtype not in FLOATS:
         dtype_name(dtype, name, FLOATS)

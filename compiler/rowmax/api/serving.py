@@ -128,7 +128,8 @@ def _stacked(parts: Sequence[Any], name: str) -> Any:
     for n, part in enumerate(parts):
         if (found := arrays.describe(part, f"{name}[{n}]")) != first:
             raise ArgumentError(
-                f"{name}[{n}] is {found[0]} {found[1]} but {name}[0] is {first[0]} {first[1]}; they must match"
+                f"{name}[{n}] is {found[0]} {found[1]} but {name}[0] is {first[0]} {first[1]}; "
+                "they must match"
             )
     if arrays.device_of(parts[0]):
         return arrays.namespace(parts[0]).stack(list(parts))

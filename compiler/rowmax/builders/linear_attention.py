@@ -23,6 +23,8 @@ from rowmax.ir.structured import (
 from rowmax.ir.value import Integer, Value, ceil_div, elementwise, maximum, minimum, select
 from rowmax.target import Target
 
+_NOT_LATER = ("ji", operator.le)
+
 
 def build(
     target: Target,
@@ -128,8 +130,8 @@ class _Portable:
             decay = self._chunked(problem.decay, *per_key)
 
             def decayed(axes: str, where: tuple[str, Callable[..., Value]] | None) -> Value:
-                onto = zeros([self.total, *[chunk] * len(axes), *per_key])
-                sums = contract(f"xt{w}->x{axes}{w}", [decay], onto=onto, where=where)
+                shape = [self.total, *[chunk] * len(axes), *per_key]
+                sums = contract(f"xt{w}->x{axes}{w}", [decay], shape=shape, where=where)
                 return pointwise(f"x{axes}{w}->x{axes}{w}", [sums], _exp)
 
             lead, whole = decayed("i", ("ti", operator.le)), decayed("", None)
@@ -152,15 +154,16 @@ class _Portable:
             state, out, *states = carried
             updates = here(v)
             if solver is not None:
-                errors = contract("xid,xde->xie", [here(readers), state], lambda a, b: -a * b, onto=updates)
-                updates = contract("xij,xje->xie", [here(solver), errors], where=("ji", operator.le))
-            recalled = contract("xgid,xde->xgie", [here(queries), state])
-            part = contract(
-                "xgij,xje->xgie", [here(scores), updates], onto=recalled, where=("ji", operator.le)
-            )
+                known = contract("xid,xde->xie", [here(readers), state])
+                errors = pointwise("xie,xie->xie", [updates, known], operator.sub)
+                updates = contract("xij,xje->xie", [here(solver), errors], where=_NOT_LATER)
+            earlier = contract("xgid,xde->xgie", [here(queries), state])
+            within = contract("xgij,xje->xgie", [here(scores), updates], where=_NOT_LATER)
+            part = pointwise("xgie,xgie->xgie", [earlier, within], operator.add)
+            added = contract("xjd,xje->xde", [here(writers), updates])
             if whole is not None:
                 state = pointwise(f"xde,x{w}->xde", [state, here(whole)], operator.mul)
-            state = contract("xjd,xje->xde", [here(writers), updates], onto=state)
+            state = pointwise("xde,xde->xde", [state, added], operator.add)
             return [state, with_leading(out, first, part), *(with_leading(s, first, state) for s in states)]
 
         matrix = [problem.depth, problem.width]

@@ -60,7 +60,7 @@ def normalize(
     hidden = float(static_size(x, -1))
     rows = "".join(chr(ord("A") + axis) for axis in range(len(x.type.shape) - 1))
     whole = rows + "h"
-    total = centred = tabulate("float32", tensors.sizes(x), add)
+    centred = tabulate("float32", tensors.sizes(x), add)
     # The second round removes what rounding left of a large mean.
     for _ in range(0 if rms else 2):
         sums = contract(f"{whole}->{rows}", [centred])

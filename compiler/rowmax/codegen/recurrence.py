@@ -48,7 +48,7 @@ class Recurrence:
         return self.decay is not None and len(self.decay.type.shape) == 4
 
     def results(self) -> list[tuple[str, list[Integer]]]:
-        """The type and shape of the output, of the last state, and `with_states` of the one after each token."""
+        """The type and shape of the output, the last state, and `with_states` the one after each token."""
         batch, length, heads, _ = tensors.sizes(self.v)
         dtype = (self.q if self.state is None else self.state).dtype
         return [

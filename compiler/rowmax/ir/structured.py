@@ -90,11 +90,12 @@ def contract(
     operands: Sequence[Value],
     term: Body = lambda *factors: functools.reduce(operator.mul, factors),
     *,
-    onto: Value | None = None,
+    shape: Sequence[Integer] | None = None,
     where: tuple[str, Body] | None = None,
 ) -> Value:
-    """einsum in f32: the sum of `term` over the subscripts that the result lacks, added `onto` a tensor.
+    """einsum in f32: the sum of `term` over the subscripts that the result lacks.
 
+    `shape` is needed if only the result has one of its subscripts.
     `where` is some subscripts and a test of their indices. Terms that fail it are left out, NaN or not.
     """
     parsed = _Formula(formula, operands)
@@ -106,7 +107,7 @@ def contract(
             value = select(where[1](*indices), value, 0.0)
         return total + value
 
-    return parsed.apply(zeros(parsed.shape()) if onto is None else onto, add)
+    return parsed.apply(zeros(shape or parsed.shape()), add)
 
 
 def leading(source: Value, start: Value, count: Integer) -> Value:

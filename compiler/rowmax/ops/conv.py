@@ -22,7 +22,7 @@ def causal_conv(
     out: Any = None,
     target: str = "cpu",
 ) -> Any:
-    """(out, state): each channel convolved with its own K weights, the last of which is for the newest sample.
+    """(out, state): each channel convolved with its K weights, of which the last is for the newest sample.
 
     x is [B, C, T], weight is [C, 1, K] and bias is [C]. The state, [B, C, (K - 1) * dilation], holds the
     samples just before x, and is zeros if it is left out.

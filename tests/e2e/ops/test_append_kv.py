@@ -102,7 +102,7 @@ def test_decoding_from_a_cache_matches_prefill():
     for token in range(6):
         rowmax.append_kv(*caches, k[:, :, token, None], v[:, :, token, None], [token] * 2)
     expected = rowmax.testing.reference_attention(q, k, v)
-    assert_close(rowmax.testing.reference_attention(q, *caches, kv_lengths=np.array([6, 6])), expected)
+    assert_close(rowmax.attention(q, *caches, kv_lengths=[6, 6]), expected)
 
 
 @pytest.mark.parametrize(
