@@ -112,13 +112,14 @@ class Elements:
         point.lanes = lanes
         return point
 
-    def spans(self, count: Integer, *, vectors: bool = True) -> Iterator[tuple[Integer, int]]:
+    def spans(self, count: Integer, *, vectors: bool = True, lanes: int = 0) -> Iterator[tuple[Integer, int]]:
         """Loops over [0, count) that give (offset, lanes): vectors, and then scalars, which have 0 lanes."""
-        whole = count - count % self.lanes if vectors else 0
-        if isinstance(whole, int) and whole <= 4 * self.lanes:
-            yield from ((offset, self.lanes) for offset in range(0, whole, self.lanes))
+        lanes = lanes or self.lanes
+        whole = count - count % lanes if vectors else 0
+        if isinstance(whole, int) and whole <= 4 * lanes:
+            yield from ((offset, lanes) for offset in range(0, whole, lanes))
         else:
-            yield from ((offset, self.lanes) for offset in each(0, whole, self.lanes))
+            yield from ((offset, lanes) for offset in each(0, whole, lanes))
         yield from ((offset, 0) for offset in each(whole, count))
 
     def _by_address(self, expr: Expr, along: Expr) -> Expr:

@@ -21,9 +21,12 @@ class Panels:
 
     def __init__(self, tile: RegisterTile, start: Pointer, depth: int) -> None:
         self.tile = tile
-        # The extra line keeps the panels out of each other's cache sets.
-        self._stride = depth * tile.columns + CACHE_LINE // 4
-        self._start = start
+        self._start, self._stride = start, self.size(tile, depth, tile.columns)
+
+    @staticmethod
+    def size(tile: RegisterTile, depth: int, columns: int) -> int:
+        """In elements. An extra line after each panel keeps them out of each other's cache sets."""
+        return (depth * tile.columns + CACHE_LINE // 4) * (columns // tile.columns)
 
     def at(self, row: Integer, column: Value) -> Pointer:
         width = self.tile.columns
@@ -34,8 +37,20 @@ class Right:
     """A matrix whose element is a load at the indices `down`, which is summed over, and `across`."""
 
     def __init__(self, elements: Elements, element: Expr, down: Expr, across: Expr, panels: Panels) -> None:
-        self._elements, self.panels, self._down, self._across = elements, panels, down, across
+        self.elements, self.panels, self._down, self._across = elements, panels, down, across
         self._by_rows, self._by_columns = (elements.formula(element, along) for along in (across, down))
+        self.is_transposed = self._by_columns.is_dense
+        self.is_dense = self.is_transposed or self._by_rows.is_dense
+        self._per_line = CACHE_LINE // itemsize(element.value.dtype)
+
+    def along_row(self, row: Value, column: Value, lanes: int) -> Value:
+        return self.elements.at({self._down: row}, self._across, column, lanes).value(self._by_rows)
+
+    def along_column(self, row: Value, column: Value, lanes: int) -> Value:
+        return self.elements.at({self._across: column}, self._down, row, lanes).value(self._by_columns)
+
+    def prefetch_at(self, row: Value, column: Value) -> None:
+        self.elements.at({self._down: row}, self._across, column).pointer(self._by_rows).prefetch(2)
 
     def pack(self, rows: Span, columns: Span) -> None:
         tile, panels = self.panels.tile, self.panels
@@ -44,7 +59,7 @@ class Right:
             for row in each(0, rows.count):
                 for offset in range(0, tile.columns, tile.lanes):
                     (panels.at(row, whole) + offset).store(splat(0.0, tile.lanes))
-        if self._by_columns.is_dense:
+        if self.is_transposed:
             self._pack_transposed(rows, columns)
             return
         for row in each(0, rows.count):
@@ -53,41 +68,37 @@ class Right:
                 continue
             for column in each(0, whole, tile.columns):
                 for offset in range(0, tile.columns, tile.lanes):
-                    vector = self._read(rows.start + row, columns.start + column + offset, tile.lanes)
+                    vector = self.along_row(rows.start + row, columns.start + column + offset, tile.lanes)
                     (panels.at(row, column) + offset).store(vector)
             self._copy(rows, columns, row, whole)
 
     def _pack_transposed(self, rows: Span, columns: Span) -> None:
-        elements, lanes = self._elements, self._elements.lanes
+        lanes = self.elements.lanes
         high, wide = (span.count - span.count % lanes for span in (rows, columns))
         for column in each(0, wide, lanes):
             for row in each(0, high, lanes):
-                places = [{self._across: columns.start + column + lane} for lane in range(lanes)]
-                points = [elements.at(place, self._down, rows.start + row, lanes) for place in places]
-                for lane, vector in enumerate(transpose([point.value(self._by_columns) for point in points])):
-                    self.panels.at(row + lane, column).store(vector)
+                square = [
+                    self.along_column(rows.start + row, columns.start + column + n, lanes)
+                    for n in range(lanes)
+                ]
+                for n, vector in enumerate(transpose(square)):
+                    self.panels.at(row + n, column).store(vector)
         for row in each(0, rows.count):
             self._copy(rows, columns, row, wide * (row < high).to("int64"))
 
     def _copy(self, rows: Span, columns: Span, row: Value, first: Integer) -> None:
         """The rest of a row, an element at a time."""
         for column in each(first, columns.count):
-            self.panels.at(row, column).store(self._read(rows.start + row, columns.start + column, 0))
-
-    def _read(self, row: Value, column: Value, lanes: int) -> Value:
-        return self._elements.at({self._down: row}, self._across, column, lanes).value(self._by_rows)
+            self.panels.at(row, column).store(self.along_row(rows.start + row, columns.start + column, 0))
 
     def prefetch(self, rows: Span, columns: Span, part: Value, parts: Value) -> None:
         """Ask for one of `parts` parts of a block."""
-        formula, outer = self._by_rows, self._down
-        if self._by_columns.is_dense:
-            formula, outer, rows, columns = self._by_columns, self._across, columns, rows
-        if formula.is_dense:
-            for row in each(part, rows.count, parts):
-                point = self._elements.at({outer: rows.start + row}, formula.along, columns.start)
-                start = point.pointer(formula)
-                for column in each(0, columns.count, CACHE_LINE // itemsize(start.dtype)):
-                    (start + column).prefetch(2)
+        if not self.is_dense:
+            return
+        outer, inner = (columns, rows) if self.is_transposed else (rows, columns)
+        for line in each(outer.start + part, outer.start + outer.count, parts):
+            for offset in each(inner.start, inner.start + inner.count, self._per_line):
+                self.prefetch_at(*((offset, line) if self.is_transposed else (line, offset)))
 
 
 @dataclass(frozen=True)
