@@ -9,6 +9,7 @@ from rowmax.codegen.cpu import schedule as schedules
 from rowmax.codegen.cpu.decode import Decode
 from rowmax.codegen.cpu.emitter import CpuEmitter
 from rowmax.codegen.cpu.prefill import Prefill
+from rowmax.codegen.cpu.words import Floats, Pairs
 from rowmax.codegen.keyloop import KeyLoop
 from rowmax.ir import tensors
 from rowmax.ir.attributes import Syntax
@@ -23,15 +24,25 @@ from rowmax.target import Target
 class CpuBackend:
     target: Target
 
+    @property
+    def has_bf16_dot(self) -> bool:
+        return "avx512bf16" in self.target.features
+
     def schedule(self, shape: Shape) -> Schedule:
         cores = schedules.host_cores() if self.target.name == "cpu" else None
-        return schedules.default_schedule(shape, self.target.lanes, self.target.registers, cores)
+        return schedules.default_schedule(
+            shape, self.target.lanes, self.target.registers, cores, self.has_bf16_dot
+        )
 
     def check(self, shape: Shape, schedule: Schedule) -> None:
         schedules.check_schedule(shape, schedule)
 
     def lower(self, loop: KeyLoop, buffers: Mapping[Value, Buffer]) -> None:
-        (Decode if loop.name == "decode" else Prefill)(loop, CpuEmitter(buffers)).run()
+        if loop.name == "decode":
+            Decode(loop, CpuEmitter(buffers)).run()
+        else:
+            words = Pairs(self.has_bf16_dot) if loop.tiling.options.get("pairs") else Floats()
+            Prefill(loop, CpuEmitter(buffers), words).run()
 
     def thread(self) -> Value:
         return as_value(0)

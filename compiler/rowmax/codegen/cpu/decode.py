@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from rowmax.codegen.cpu import vectors
 from rowmax.codegen.cpu.microkernel import as_rows, outer_product
 from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, fold_unrolled, round_up
-from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, is_finite
+from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, is_finite, with_common_arrays
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import KeyLoop, Store
-from rowmax.ir.control import branch, each, loop, when
+from rowmax.ir.control import each, loop, when
 from rowmax.ir.memory import Pointer
 from rowmax.ir.value import (
     Integer,
@@ -37,18 +37,9 @@ _VECTORS_PER_STEP = 8
 
 
 def arrays(tiling: Tiling, depth: int, width: int) -> Arrays:
-    keys, lanes = tiling.keys, tiling.options["lanes"]
-    rows = round_up(tiling.rows, tiling.options["panel"])
-    floats = {
-        "q": rows * round_up(depth, lanes),
-        "acc": rows * round_up(width, lanes),
-        "scores": rows * keys,
-        **dict.fromkeys(("peak", "total", "rescale"), rows * lanes),
-    }
-    integers = {"rows": rows, "k_rows": keys, "v_rows": keys, "next_rows": 2 * keys + 1}
-    return {name: ("float32", n) for name, n in floats.items()} | {
-        name: ("int64", n) for name, n in integers.items()
-    }
+    rows, lanes = round_up(tiling.rows, tiling.options["panel"]), tiling.options["lanes"]
+    lengths = {"q": round_up(depth, lanes), "acc": round_up(width, lanes), "scores": tiling.keys}
+    return with_common_arrays({name: rows * length for name, length in lengths.items()}, tiling, rows, rows)
 
 
 @dataclass(frozen=True)
@@ -98,17 +89,14 @@ class Decode(Workgroup):
             self._score(block, row)
         for row in each(0, self.padded_rows()):
             self._soften(block, row)
-        is_plain = as_value(True)
-        if self.has_mask:
-            (is_plain,) = branch(block.is_partial, [is_plain], lambda: [self._values_are_finite(block)])
-        with when(is_plain):
-            for row in each(0, self.rows, self.panel):
-                for column, size in chunks(self.width, self.streams * self.lanes):
-                    self._accumulate(block, row, column, size)
-        if self.has_mask:
-            with when(~is_plain):
+        for is_careful in self.accumulations(block, lambda: self._values_are_finite(block)):
+            if is_careful:
                 for row in each(0, self.rows):
                     self._accumulate_kept(block, row)
+            else:
+                for row in each(0, self.rows, self.panel):
+                    for column, size in chunks(self.width, self.streams * self.lanes):
+                        self._accumulate(block, row, column, size)
 
     def _at_row(self, emit: KernelEmitter, row: Value) -> KernelEmitter:
         return emit.child({ROW: self.first_row + minimum(row, self.rows - 1)})
@@ -182,7 +170,6 @@ class Decode(Workgroup):
         return is_finite(loop(0, block.count, 1, [zeros], check_row)[0])
 
     def _accumulate_kept(self, block: Block, row: Value) -> None:
-        """The slow way, for a V that is not finite: 0 times NaN would reach rows that exclude the key."""
         lanes, at_row = self.lanes, self._at_row(block.emit, row)
         rescale = (self.stack["rescale"] + row * lanes).load(lanes)
         for column, size in chunks(self.width, lanes):

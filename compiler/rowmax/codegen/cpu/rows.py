@@ -19,12 +19,12 @@ class Rows:
     """Some rows of a matrix, by way of a list of their addresses. Pages and head groups cost nothing more."""
 
     def __init__(self, matrix: Matrix, emit: KernelEmitter, addresses: Pointer, lanes: int) -> None:
-        self.matrix, self.addresses, self._lanes = matrix, addresses, lanes
+        self.matrix, self.addresses, self.lanes = matrix, addresses, lanes
         self._stride = None if matrix.column_stride is None else emit(matrix.column_stride)
 
     @property
-    def is_dense_f32(self) -> bool:
-        return self._stride is None and self.matrix.dtype == "float32"
+    def is_dense(self) -> bool:
+        return self._stride is None
 
     def locate(self, emit: KernelEmitter, index: Expr, first: Value, count: Value, padded: Integer) -> None:
         """List the rows from `first` on. Those that pad `count` repeat the last one."""
@@ -39,11 +39,12 @@ class Rows:
 
     def load(self, row: Value, column: Integer, count: int) -> Value:
         """`count` elements as a whole f32 vector, padded with zeros."""
+        return widen(self.load_bits(row, column, count, self.lanes), self.matrix.dtype).to("float32")
+
+    def load_bits(self, row: Value, column: Integer, count: int, padded: int) -> Value:
         if self._stride is None:
-            bits = self._at(row, column).load_bits(count)
-        else:
-            bits = from_lanes([self._at(row, column + i).load_bits() for i in range(count)])
-        return widen(resize(bits, self._lanes), self.matrix.dtype).to("float32")
+            return resize(self._at(row, column).load_bits(count), padded)
+        return resize(from_lanes([self._at(row, column + i).load_bits() for i in range(count)]), padded)
 
     def store(self, row: Value, column: Integer, count: int, value: Value) -> None:
         bits = narrow(value, self.matrix.dtype)

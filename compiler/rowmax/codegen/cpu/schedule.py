@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from rowmax.codegen.cpu import decode, prefill
-from rowmax.codegen.cpu.prefill import KEY_STEP
+from rowmax.codegen.cpu.panels import KEY_STEP
 from rowmax.codegen.cpu.rows import CACHE_LINE, round_up
 from rowmax.codegen.cpu.workgroup import Arrays
 from rowmax.ir.types import itemsize
@@ -15,22 +15,29 @@ STACK_BYTES = 112 * 1024
 """What a kernel's arrays may take of the 128 KiB stack of an IREE worker."""
 
 
-def default_schedule(shape: Shape, lanes: int, registers: int, cores: int | None) -> Schedule:
+def default_schedule(
+    shape: Shape, lanes: int, registers: int, cores: int | None, has_bf16_dot: bool = False
+) -> Schedule:
     """`cores` is None for a machine that we know nothing more of."""
-    workgroups = 4 * (cores or 16)
-    return Schedule(_prefill(shape, lanes, registers), _decode(shape, lanes, registers), workgroups, 256)
+    best_prefill = prefill_tilings(shape, lanes, registers, has_bf16_dot and _is_bf16(shape))[0]
+    return Schedule(best_prefill, decode_tilings(shape, lanes, registers)[0], 4 * (cores or 16), 256)
 
 
 def host_cores() -> int:
     return os.cpu_count() or 1
 
 
-def _prefill(shape: Shape, lanes: int, registers: int) -> Tiling:
-    """The candidate with the least overhead per multiply-add."""
+def _is_bf16(shape: Shape) -> bool:
+    return shape.q_dtype == shape.k_dtype == shape.v_dtype == "bfloat16"
+
+
+def prefill_tilings(shape: Shape, lanes: int, registers: int, pairs: bool) -> list[Tiling]:
+    """Those that fit the stack, by their overhead per multiply-add, least first."""
     tiles = [(3, 4), (2, 4), (1, 8)] if registers <= 16 else [(4, 4), (3, 8), (2, 8), (1, 8)]
     candidates = [
-        Tiling(rows, keys, panel * lanes, options={"lanes": lanes, "panel": panel, "broadcasts": broadcasts})
+        Tiling(rows, keys, panel * lanes, options=options)
         for panel, broadcasts in tiles
+        for options in [{"lanes": lanes, "panel": panel, "broadcasts": broadcasts, "pairs": int(pairs)}]
         for rows in range(panel * lanes, 193, panel * lanes)
         for keys in range(KEY_STEP, 97, KEY_STEP)
     ]
@@ -42,28 +49,35 @@ def _prefill(shape: Shape, lanes: int, registers: int) -> Tiling:
         loads = (panel + broadcasts) / (panel * broadcasts)
         return 5 / tiling.rows + 2.5 / tiling.keys + max(loads - 0.6, 0) / 2
 
-    return min(
-        (t for t in candidates if _bytes(prefill.arrays(t, shape.depth, shape.width)) <= STACK_BYTES),
-        key=overhead,
-    )
+    fitting = (t for t in candidates if _bytes(prefill.arrays(t, shape.depth, shape.width)) <= STACK_BYTES)
+    return sorted(fitting, key=overhead)
 
 
-def _decode(shape: Shape, lanes: int, registers: int) -> Tiling:
+def decode_tilings(shape: Shape, lanes: int, registers: int) -> list[Tiling]:
+    """The default, and then its neighbours."""
     rows = 15  # With more, the prefill schedule's lanes are full enough to win.
     group = shape.group or 2
     panel = group if group <= 4 else 3 if group % 3 == 0 else 4
-    streams = {1: 8, 2: 4, 3: 4, 4: 2}[panel] if registers <= 16 else {1: 8, 2: 8, 3: 4, 4: 4}[panel]
+    streams = {1: 8, 2: 4, 3: 4, 4: 2} if registers <= 16 else {1: 8, 2: 8, 3: 4, 4: 4}
     # This block of K and V and the next should stay in L1.
     row_bytes = shape.depth * itemsize(shape.k_dtype) + shape.width * itemsize(shape.v_dtype)
     keys = min(max((16384 if group == 1 else 32768) // row_bytes // 16 * 16, 16), 64)
-    return Tiling(rows, keys, rows, options={"lanes": lanes, "panel": panel, "streams": streams})
+    choices = [(keys, panel, streams[panel]), (keys, panel, streams[panel] // 2)]
+    choices += [(other, panel, streams[panel]) for other in (16, 32, 64, 128)]
+    choices += [(keys, other, streams[other]) for other in streams if 1 < other <= group]
+    return [
+        Tiling(rows, keys, rows, options={"lanes": lanes, "panel": panel, "streams": streams})
+        for keys, panel, streams in dict.fromkeys(choices)
+    ]
 
 
 def check_schedule(shape: Shape, schedule: Schedule) -> None:
     first, second = schedule.prefill, schedule.decode
-    sizes = [n for t in (first, second) for n in (t.rows, t.keys, t.row_step, *t.options.values())]
+    sizes = [n for t in (first, second) for n in (t.rows, t.keys, t.row_step, t.options["panel"])]
+    sizes += [first.options["broadcasts"], second.options["streams"]]
     rules = {
         "all sizes are positive": min(*sizes, schedule.workgroups, schedule.split_keys) > 0,
+        "pairs are 0, or 1 for bf16": first.options.get("pairs", 0) in (0, int(_is_bf16(shape))),
         "a workgroup has one thread": first.threads == second.threads == 1,
     }
     if all(rules.values()):

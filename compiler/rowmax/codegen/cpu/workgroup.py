@@ -14,14 +14,25 @@ from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import KeyLoop, Store
 from rowmax.codegen.softmax import Scores, Softmax, attend, masked
 from rowmax.ir.attention import LOWEST
-from rowmax.ir.control import each, loop, when
+from rowmax.ir.control import branch, each, loop, when
 from rowmax.ir.memory import Pointer, stack
-from rowmax.ir.value import Integer, Value, maximum, minimum
+from rowmax.ir.value import Integer, Value, as_value, maximum, minimum
+from rowmax.schedule import Tiling
 from rowmax.trace.variables import COLUMN, KEY, ROW, SCORE, START
 
 Combine = Callable[[Value, Value], Value]
 Arrays = Mapping[str, tuple[str, int]]
 """The element type and the length of each array on the stack."""
+
+
+def with_common_arrays(floats: Mapping[str, int], tiling: Tiling, rows: int, units: int) -> Arrays:
+    """A schedule's own f32 arrays, the state of `units` vectors, and the lists of addresses."""
+    state = dict.fromkeys(("peak", "total", "rescale"), units * tiling.options["lanes"])
+    lists = {"rows": rows, "k_rows": tiling.keys, "v_rows": tiling.keys, "next_rows": 2 * tiling.keys + 1}
+    return {
+        **{name: ("float32", length) for name, length in {**floats, **state}.items()},
+        **{name: ("int64", length) for name, length in lists.items()},
+    }
 
 
 @dataclass(frozen=True)
@@ -132,6 +143,20 @@ class Workgroup(abc.ABC):
         if self.loop.score is not SCORE:
             with when(~block.is_partial):
                 yield False
+
+    def accumulations(self, block: Block, values_are_finite: Callable[[], Value]) -> Iterator[bool]:
+        """`for is_careful in ...`: the ways to multiply by V, each under its own condition.
+
+        The careful one leaves out excluded keys one by one, as 0 times a NaN would reach rows that exclude it.
+        """
+        if not self.has_mask:
+            yield False
+            return
+        (is_plain,) = branch(block.is_partial, [as_value(True)], lambda: [values_are_finite()])
+        with when(is_plain):
+            yield False
+        with when(~is_plain):
+            yield True
 
     def modifier(self, emit: KernelEmitter, is_partial: bool) -> Callable[[Pointer, Value], None]:
         """A function that changes a vector of scores in place, given their keys. `emit` knows their rows."""
