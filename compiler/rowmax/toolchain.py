@@ -214,8 +214,19 @@ def _run(
 ) -> subprocess.CompletedProcess[bytes]:
     command = [_executable(), "-", *arguments]
     limit = _time_limit()
+    # IREE pastes the paths of its linker and of its temporary files, unquoted, into a shell command.
+    linker = shlex.quote(str(Path(command[0]).with_name("iree-lld")))
+    environment = {"IREE_LLVM_EMBEDDED_LINKER_PATH": linker, **os.environ, "TMPDIR": "."}
     try:
-        return subprocess.run(command, input=mlir.encode(), capture_output=True, timeout=limit, cwd=folder)
+        with tempfile.TemporaryDirectory(prefix="rowmax-") as scratch:
+            return subprocess.run(
+                command,
+                input=mlir.encode(),
+                capture_output=True,
+                timeout=limit,
+                cwd=folder or scratch,
+                env=environment,
+            )
     except subprocess.TimeoutExpired as error:
         problem = f"did not finish in {limit:g} s (ROWMAX_COMPILE_TIMEOUT sets the limit)"
         raise _failure(problem, error.stderr or b"", mlir, arguments) from None
