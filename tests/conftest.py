@@ -4,6 +4,7 @@ import tempfile
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("ROWMAX_CACHE_DIR", os.path.join(tempfile.gettempdir(), "rowmax-test-cache"))
+os.environ["ROWMAX_TUNING_FILE"] = os.path.join(os.devnull, "tuning.json")  # Always the default schedules.
 
 settings.register_profile(
     "rowmax", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

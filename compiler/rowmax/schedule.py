@@ -20,6 +20,8 @@ class Shape:
     """The head dim of V."""
     group: int | None
     """Rows for each query position: the query heads that share a key head."""
+    looks_up: bool = False
+    """Whether a mask or a mod reads an array for each key, which takes registers."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import argparse
 import importlib
 import json
 import math
+import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -50,6 +51,7 @@ def main() -> int:
     if min(options.rounds, options.threads) < 1:
         parser.error("--rounds and --threads must be at least 1")
 
+    os.environ.setdefault("ROWMAX_TUNING_FILE", os.path.join(os.devnull, "tuning.json"))  # Default schedules.
     rowmax.set_num_threads(options.threads)
     torch.set_num_threads(options.threads)
     console = Console(width=None if sys.stdout.isatty() else 200, markup=False, highlight=False)

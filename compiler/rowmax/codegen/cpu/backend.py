@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rowmax.codegen.cpu import schedule as schedules
+from rowmax.codegen.cpu import tuned
 from rowmax.codegen.cpu.decode import Decode
 from rowmax.codegen.cpu.emitter import CpuEmitter
 from rowmax.codegen.cpu.prefill import Prefill
@@ -29,10 +30,18 @@ class CpuBackend:
         return "avx512bf16" in self.target.features
 
     def schedule(self, shape: Shape) -> Schedule:
+        found = tuned.find(shape, self.target) if self.target.name == "cpu" else None
+        return found or self._default(shape)
+
+    def _default(self, shape: Shape) -> Schedule:
         cores = schedules.host_cores() if self.target.name == "cpu" else None
         return schedules.default_schedule(
             shape, self.target.lanes, self.target.registers, cores, self.has_bf16_dot
         )
+
+    def alternatives(self, shape: Shape) -> list[Schedule]:
+        """The default schedule, and then others that are worth timing."""
+        return schedules.alternatives(shape, self._default(shape), self.target.registers)
 
     def check(self, shape: Shape, schedule: Schedule) -> None:
         schedules.check_schedule(shape, schedule)

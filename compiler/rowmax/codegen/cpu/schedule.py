@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+from dataclasses import replace
 
 from rowmax.codegen.cpu import decode, prefill
 from rowmax.codegen.cpu.panels import KEY_STEP
@@ -21,6 +23,22 @@ def default_schedule(
     """`cores` is None for a machine that we know nothing more of."""
     best_prefill = prefill_tilings(shape, lanes, registers, has_bf16_dot and _is_bf16(shape))[0]
     return Schedule(best_prefill, decode_tilings(shape, lanes, registers)[0], 4 * (cores or 16), 256)
+
+
+def alternatives(shape: Shape, default: Schedule, registers: int) -> list[Schedule]:
+    """For each register tile and number of rows, the most keys that fit; and smaller blocks of the default."""
+    options = default.prefill.options
+    lanes, pairs = options["lanes"], bool(options["pairs"])
+    ranked = prefill_tilings(shape, lanes, registers, pairs)
+    deepest: dict[tuple[int, int], Tiling] = {}
+    for tiling in ranked:
+        deepest.setdefault((tiling.options["panel"], tiling.rows), tiling)
+    smaller = replace(default.prefill, keys=round_up(default.prefill.keys // 2, KEY_STEP))
+    unpaired = prefill_tilings(shape, lanes, registers, pairs=False)[:1] if pairs else []
+    first, *others = deepest.values()
+    prefills, decodes = [first, smaller, *unpaired, *others], decode_tilings(shape, lanes, registers)
+    tried = itertools.zip_longest(prefills, decodes)
+    return [replace(default, prefill=a or default.prefill, decode=b or default.decode) for a, b in tried]
 
 
 def host_cores() -> int:
@@ -74,9 +92,14 @@ def decode_tilings(shape: Shape, lanes: int, registers: int) -> list[Tiling]:
 def check_schedule(shape: Shape, schedule: Schedule) -> None:
     first, second = schedule.prefill, schedule.decode
     sizes = [n for t in (first, second) for n in (t.rows, t.keys, t.row_step, t.options["panel"])]
-    sizes += [first.options["broadcasts"], second.options["streams"]]
+    sizes += [
+        first.options["broadcasts"],
+        second.options["streams"],
+        schedule.workgroups,
+        schedule.split_keys,
+    ]
     rules = {
-        "all sizes are positive": min(*sizes, schedule.workgroups, schedule.split_keys) > 0,
+        "all sizes are positive integers": all(type(n) is int and n > 0 for n in sizes),
         "pairs are 0, or 1 for bf16": first.options.get("pairs", 0) in (0, int(_is_bf16(shape))),
         "a workgroup has one thread": first.threads == second.threads == 1,
     }
