@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 from collections.abc import Callable, Collection
@@ -127,7 +128,7 @@ class AttentionSpec:
             raise ArgumentError('q_length cannot be fixed with form="varlen"')
 
     def _settle_scores(self) -> None:
-        if isinstance(self.causal, np.bool_):
+        if self.causal is None or isinstance(self.causal, np.bool_):
             self._set("causal", bool(self.causal))
         if not isinstance(self.causal, bool):
             one_of(self.causal, "causal", ("top_left", "bottom_right"), "True, False, ")
@@ -177,7 +178,8 @@ def dtype_name(dtype: Any, what: str, allowed: Collection[str]) -> str:
     """The NumPy name of an element type given by name, or as a NumPy or torch type."""
     name = str(dtype).removeprefix("torch.")
     if isinstance(dtype, type | np.dtype):
-        name = np.dtype(dtype).name
+        with contextlib.suppress(TypeError):
+            name = np.dtype(dtype).name
     name = _SHORT_NAMES.get(name.lower(), name)
     if name not in allowed:
         raise ArgumentTypeError(f"{what} has element type {name}; it must be one of {', '.join(allowed)}")

@@ -41,7 +41,7 @@ def attention_op(
 
 
 def attention_module(axes, sizes, *, arguments=(), before=None, dialect="func", **options):
-    """A function of Q, K, V, the mask and further `arguments`. The scale is 0.25, unless `before` is given."""
+    """A function of Q, K, V, the mask and further `arguments`. `before` may define another scale."""
     *inputs, out = (word.strip("-") for word in axes.split())
     element = options.get("element", "f32")
     elements = [element] * 3 + [options.get("mask", "i1")]

@@ -36,7 +36,8 @@ def score(spec: AttentionSpec, mods: Mods) -> Expr:
     value, keep = SCORE, kept(spec, mods)
     if spec.k_scale:
         value = value * _broadcast_load(Array("k_scale", "float32"), KV_HEAD)
-    if spec.softcap is not None:
+    # A higher cap changes no plausible score, and its reciprocal would flush small ones to zero.
+    if spec.softcap is not None and spec.softcap < 2.0**100:
         value = ex.apply("tanh", value * (1.0 / spec.softcap)) * spec.softcap
     if mods.score is not None:
         value = ex.substitute(mods.score, {SCORE: value})

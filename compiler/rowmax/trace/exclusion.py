@@ -6,12 +6,16 @@ import math
 
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr
+from rowmax.trace.variables import SCORE
 
 
 def split_exclusion(score: Expr) -> tuple[Expr, Expr]:
-    """Where a key is kept, and its score there. Elsewhere `score` selects -inf."""
+    """Where a key is kept, and its score there. Elsewhere `score` selects -inf.
+
+    What is kept must be known before the product of query and key, so a test of SCORE stays in the score.
+    """
     keep = ex.const(True)
-    while score.op == "select":
+    while score.op == "select" and not ex.depends(score.args[0], SCORE):
         condition, then, otherwise = score.args
         if otherwise.is_const(-math.inf):
             keep, score = keep & condition, then

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rowmax.errors import ArgumentError, ArgumentTypeError
 from rowmax.trace.expr import MAX_EXTENT, Kind
+from rowmax_runtime.arrays import without_grad
 
 __all__ = ["Table", "table"]
 
@@ -119,9 +120,9 @@ def as_float32(array: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def _from_tensor(tensor: Any) -> NDArray[Any]:
-    torch = sys.modules["torch"]
+    torch, tensor = sys.modules["torch"], without_grad(tensor, "table")
     if tensor.dtype == torch.bfloat16:
-        return np.asarray(tensor.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16))
+        return np.asarray(tensor.view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16))
     if tensor.is_floating_point() and tensor.element_size() == 1:
         tensor = tensor.float()
     return np.asarray(tensor.numpy(force=True))

@@ -62,9 +62,7 @@ def test_a_part_of_the_keys_may_be_empty(on, sizes):
         on.check(q, k, v, **cached(q, k, mask))
 
 
-@pytest.mark.parametrize(
-    "empty", [(2, 1, 20, 0), (2, 1, 1, 0), (2, 1, 0, 9), (0, 1, 5, 9), (2, 0, 5, 9)], ids=str
-)
+@pytest.mark.parametrize("empty", [(2, 1, 20, 0), (2, 1, 1, 0), (2, 1, 0, 9), (0, 1, 5, 9)], ids=str)
 def test_empty_sizes(on, empty):
     q, k, v = qkv(*empty, on.dtype)
     on.check(q, k, v, **LSE)

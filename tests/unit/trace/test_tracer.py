@@ -106,7 +106,7 @@ def test_every_function_matches_its_library(library):
 
 DOCS = torch.tensor([0, 0, 0, 1, 1, 2, 2, 2, 2], dtype=torch.int32)
 STARTS = torch.tensor([0, 3, 5])
-BIAS = torch.tensor(RANDOM.normal(size=(3, 9))).bfloat16().requires_grad_()
+BIAS = torch.tensor(RANDOM.normal(size=(3, 9))).bfloat16()
 THREE = torch.tensor(3)
 
 
