@@ -127,7 +127,7 @@ def _conv(channels: int, length: int, transposed: bool, dtype: str) -> Contest:
 
     def theirs(x: Tensor, weight: Tensor, bias: Tensor, state: Tensor) -> Tensor:
         padded = torch.cat([state, x], 2)
-        if length == 1:  # Several times faster than conv1d.
+        if length == 1:  # As models decode.
             return functional.silu((padded * weight[:, 0]).sum(2) + bias)[..., None]
         return functional.silu(functional.conv1d(padded, weight, bias, groups=channels))
 
@@ -173,7 +173,6 @@ def _step_in_torch(q: Tensor, k: Tensor, v: Tensor, state: Tensor, decay: Tensor
 
 
 def _chunks_in_torch(q: Tensor, k: Tensor, v: Tensor, state: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
-    """A chunk at a time, which stays in cache and so beats batching the chunks."""
     outs = []
     inputs = (q * q.shape[-1] ** -0.5, k, v, decay[..., None], beta[..., None])
     for chunk in zip(*(x.transpose(1, 2).split(_CHUNK, 2) for x in inputs), strict=True):

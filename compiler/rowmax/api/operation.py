@@ -51,10 +51,14 @@ class _Variant:
         self._source = from_builder(lambda: build(self._target, *attributes))
         self.kernel: Kernel | None = None
 
+    @functools.cached_property
+    def _signature(self) -> Signature:
+        with self._source() as module:
+            return Signature(publish_signature(module))
+
     def compile(self, operands: Sequence[Any]) -> Kernel:
         """The kernel, if it takes these operands. A mistake is found before seconds are spent compiling."""
-        with self._source() as module:
-            signature = Signature(publish_signature(module))
+        signature = self._signature
         if len(operands) < len(signature.arguments):
             raise ArgumentTypeError(f"an array is None; these are needed: {', '.join(signature.positions)}")
         shapes = []

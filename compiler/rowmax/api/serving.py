@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rowmax.api.operation import floats, require_form, run
+from rowmax.api.repeats import repeatable
 from rowmax.builders import cache
 from rowmax.builders import merge_attention as merge
 from rowmax.errors import ArgumentError, ArgumentTypeError
@@ -88,6 +89,7 @@ def _divisor(value: Any, name: str) -> Any:
     return given.astype(np.float32)
 
 
+@repeatable
 def merge_attention(
     outs: Any, lses: Any, *, layout: str = "bhsd", out: Any = None, target: str = "cpu"
 ) -> Any:

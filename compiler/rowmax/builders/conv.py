@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rowmax.builders.signature import Dim, Operand, Size, entry
 from rowmax.codegen.cpu.ops import conv as cpu
+from rowmax.codegen.cpu.ops.transpose import transpose
 from rowmax.ir import tensors
 from rowmax.ir.control import branch
 from rowmax.ir.structured import element, pointwise, static_size, tabulate, zeros
@@ -33,6 +34,13 @@ def build(
     with entry(arguments, [Operand("out", dtype, shape), state], work=work) as call:
         inputs = call["x"], call["weight"], call.arguments.get("bias"), call.arguments.get("state")
         call.results += convolve(target, *inputs, silu=silu, dilation=dilation)
+
+
+def build_channels_first(target: Target, dtype: str) -> None:
+    """For a CPU: the copy that puts the samples of each channel side by side."""
+    x = Operand("x", dtype, ["batch", "length", "channels"])
+    with entry([x], [Operand("out", dtype, ["batch", "channels", "length"])], work=[*x.shape, 12]) as call:
+        call.results.append(transpose(call["x"]))
 
 
 def convolve(

@@ -23,6 +23,7 @@ from rowmax.ir.structured import (
 from rowmax.ir.value import Integer, Value, ceil_div, elementwise, maximum, minimum, select
 from rowmax.target import Target
 
+_CHUNK = 16  # Decays per key dim take this many times the memory of the keys.
 _NOT_LATER = ("ji", operator.le)
 
 
@@ -97,8 +98,7 @@ class _Portable:
 
     def __init__(self, problem: Recurrence) -> None:
         self.problem = problem
-        # Decays per key dim take `chunk` times the memory of the keys.
-        self.chunk = 1 if problem.with_states else 16 if problem.decays_per_key else 64
+        self.chunk = 1 if problem.with_states else _CHUNK
         batch, self.length, self.heads, _ = (tensors.index(n).to("int64") for n in tensors.sizes(problem.v))
         self.streams = batch * self.heads
         self.total = ceil_div(self.length, self.chunk) * self.streams

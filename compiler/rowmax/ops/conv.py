@@ -5,12 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from rowmax.api.operation import floats, run
+from rowmax.api.repeats import repeatable
 from rowmax.builders import conv
+from rowmax.codegen.cpu.ops.transpose import LEAST_SIDE
 from rowmax.errors import ArgumentError
 from rowmax.spec import one_of, whole_number
+from rowmax_runtime import arrays
 from rowmax_runtime.signature import MAX_AXIS
 
 
+@repeatable
 def causal_conv(
     x: Any,
     weight: Any,
@@ -30,7 +34,7 @@ def causal_conv(
     Args:
         activation: "none", or "silu", which is also called "swish".
     """
-    dtype = floats(x, "x", "batch, channels, length")[0]
+    dtype, (_, channels, length) = floats(x, "x", "batch, channels, length")
     weight_dtype, shape = floats(weight, "weight", "channels, 1, K")
     if not shape[2]:
         raise ArgumentError(f"weight has shape {shape}; it must be [channels, 1, K] with K at least 1")
@@ -38,4 +42,9 @@ def causal_conv(
     dilation = whole_number(dilation, "dilation", 1, MAX_AXIS // shape[2])
     types = weight_dtype, None if bias is None else floats(bias, "bias")[0]
     attributes = (dtype, shape[2], *types, state is not None, activation != "none", dilation)
+    if target == "cpu" and min(channels, length) >= LEAST_SIDE:
+        # Models pass a transposed view of a projection, which NumPy would take long to copy.
+        view = arrays.as_numpy(x, "x")
+        if view.strides[1] == view.itemsize != view.strides[2]:
+            x = arrays.like(run(conv.build_channels_first, (dtype,), (view.swapaxes(1, 2),), target), x)
     return run(conv.build, attributes, (x, weight, bias, state), target, out)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rowmax.api.operation import flag, floats, run
+from rowmax.api.repeats import repeatable
 from rowmax.builders import norm
 from rowmax.errors import ArgumentError
 from rowmax.spec import finite
@@ -12,6 +13,7 @@ from rowmax.spec import finite
 _MAX_RANK = 6
 
 
+@repeatable
 def skip_layer_norm(
     x: Any,
     skip: Any,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rowmax.api.operation import floats, run
+from rowmax.api.repeats import repeatable
 from rowmax.builders import linear_attention as builder
 from rowmax.errors import ArgumentError
 from rowmax.spec import MAX_HEAD_DIM, finite, one_of
@@ -13,6 +14,7 @@ _INPUTS = {"linear": (), "gated": ("decay",), "delta": ("beta",), "gated_delta":
 _FORM = "batch, length, heads, head dim"
 
 
+@repeatable
 def linear_attention(
     q: Any,
     k: Any,

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from rowmax.api.operation import flag, floats, require_form, run
+from rowmax.api.repeats import repeatable
 from rowmax.builders import rotary
 from rowmax.errors import ArgumentError
 from rowmax.spec import one_of, whole_number
 from rowmax_runtime import arrays
 
 
+@repeatable
 def rotary_embedding(
     x: Any,
     cos: Any,

@@ -68,7 +68,7 @@ def test_silu_of_extremes_and_nan(target):
     np.testing.assert_allclose(actual, ops.causal_conv(**arrays, activation="silu")[0], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("length", [1, 2, 5, 50])
+@pytest.mark.parametrize("length", [1, 5, 32, 51])
 def test_x_may_be_a_transposed_view(length):
     for channels in (1, 5, 37, 64):
         arrays = inputs(2, channels, length)

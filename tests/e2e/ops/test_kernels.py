@@ -8,6 +8,10 @@ from support.arrays import assert_same, normal
 import rowmax
 import rowmax_runtime
 from rowmax import ops, toolchain
+from rowmax_runtime import devices
+from rowmax_runtime.kernel import read
+from rowmax_runtime.plain import CpuExecutor
+from rowmax_runtime.signature import Signature
 
 GATES = {"state": (1, 2, 20, 27), "decay": (1, 3, 2), "beta": (1, 3, 2)}
 CALLS = {
@@ -87,3 +91,42 @@ def test_a_mistake_is_found_before_compiling():
 def test_only_operations_compile(operation):
     with pytest.raises(TypeError, match=r"function of rowmax\.ops"):
         ops.compile(operation)
+
+
+@each_operation
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_a_repeated_call_sees_its_own_arrays(operation, kind):
+    arrays, options = example(operation)
+    kernel = ops.compile(operation, **arrays, **options)
+    for step in range(6):
+        fresh = {n: a if n == "cu_seqlens" else a * (step / 7) for n, a in arrays.items()}
+        if step >= 4:  # These are copied before the kernel runs.
+            fresh = {name: np.asfortranarray(array) for name, array in fresh.items()}
+        given = {name: kind(array) for name, array in reversed(fresh.items())}
+        actual = operation(**given, **options)
+        results = actual if isinstance(actual, tuple) else (actual,)
+        assert {type(result) for result in results} == {type(kind(np.zeros(1)))}
+        assert_same(
+            tuple(map(np.asarray, results)) if actual is results else np.asarray(actual), kernel(**fresh)
+        )
+
+
+def test_a_repeated_call_is_still_checked():
+    x, skip, weight, bias = map(torch.from_numpy, example(ops.skip_layer_norm)[0].values())
+    weight = torch.nn.Parameter(weight)
+    with torch.no_grad():
+        ops.skip_layer_norm(x, x, weight, bias)
+        assert torch.equal(ops.skip_layer_norm(x, skip, weight, bias)[1], x + skip)
+        with pytest.raises(rowmax.RowmaxError, match="skip must be a dense tensor"):
+            ops.skip_layer_norm(x, skip.to_sparse(), weight, bias)
+    with pytest.raises(rowmax.RowmaxError, match="weight requires grad"):
+        ops.skip_layer_norm(x, skip, weight, bias)
+
+
+@each_operation
+def test_the_plain_function_agrees_with_the_direct_one(operation):
+    """It is the one that iree-run-module and imported models call."""
+    arrays, options = example(operation)
+    contents = read(ops.compile(operation, **arrays, **options).to_bytes())
+    plain = CpuExecutor(devices.Program(contents.vmfb), Signature(contents.signature))
+    assert_same(rowmax_runtime.Kernel(contents, plain)(**arrays), operation(**arrays, **options))

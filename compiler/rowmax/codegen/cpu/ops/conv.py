@@ -7,7 +7,7 @@ from collections.abc import Callable
 from rowmax.codegen.cpu.ops.elements import exp
 from rowmax.codegen.cpu.ops.grid import each_row, extent
 from rowmax.ir import tensors
-from rowmax.ir.control import each, loop
+from rowmax.ir.control import each, loop, when
 from rowmax.ir.launch import Buffer
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.structured import static_size
@@ -39,14 +39,16 @@ def convolve(
         zero = stack(x.dtype, 1)
         zero.store(as_value(0.0))
 
-        def sample(position: Value) -> Pointer:
+        def sample(position: Integer) -> Pointer:
             """Negative positions are in the state."""
-            before = (
-                zero if state is None or not history else Buffer.of(state).at(*row.index, position + history)
-            )
+            before = zero
+            if state is not None and history:
+                before = Buffer.of(state).at(*row.index, position + history)
+            if isinstance(position, int):
+                return before if position < 0 else new + position
             return Pointer(select(position < 0, before.value, (new + position).value), x.dtype)
 
-        def write(position: Value, count: int, source: Callable[[Value], Pointer]) -> None:
+        def write(position: Integer, count: int, source: Callable[[Integer], Pointer]) -> None:
             def add(tap: Integer, factor: Value, total: Value) -> Value:
                 return fma(factor, source(position + (tap * dilation - history)).load(count), total)
 
@@ -56,11 +58,19 @@ def convolve(
             (total,) = loop(len(held), taps, 1, [total], lambda j, s: [add(j, (weights + j).load(), s[0])])
             (out + position).store(total / (1.0 + exp(-total)) if silu else total)
 
-        has_vectors = length >= history + lanes
-        for position in each(0, select(has_vectors, history, length)):
-            write(position, 0, sample)
-        for position in each(history, select(has_vectors, length, 0), lanes):
-            write(minimum(position, length - lanes), lanes, new.__add__)  # The last overlaps the one before.
-        for position in each(0, history):
-            (kept + position).store_bits(sample(length - history + position).load_bits())
+        def keep(length: Integer) -> None:
+            for position in range(history) if history <= _MOST_UNROLLED_TAPS else each(0, history):
+                (kept + position).store_bits(sample(length + (position - history)).load_bits())
+
+        with when(length.eq(1)):  # Decoding, where every position is known now.
+            write(0, 0, sample)
+            keep(1)
+        with when(length.ne(1)):
+            has_vectors = length >= history + lanes
+            for position in each(0, select(has_vectors, history, length)):
+                write(position, 0, sample)
+            # The last vector overlaps the one before it.
+            for position in each(history, select(has_vectors, length, 0), lanes):
+                write(minimum(position, length - lanes), lanes, new.__add__)
+            keep(length)
     return row.results

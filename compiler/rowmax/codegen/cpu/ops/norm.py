@@ -7,13 +7,14 @@ import operator
 from collections.abc import Callable, Sequence
 
 from rowmax.codegen.cpu.ops.grid import each_row
-from rowmax.codegen.cpu.rows import chunks, fold_chunks
-from rowmax.codegen.cpu.vectors import across, resize, splat
+from rowmax.codegen.cpu.rows import CACHE_LINE, chunks, fold_chunks
+from rowmax.codegen.cpu.vectors import across, resize, splat, tree
 from rowmax.ir import tensors
 from rowmax.ir.launch import Buffer
 from rowmax.ir.memory import stack
 from rowmax.ir.structured import broadcast_indices, static_size
-from rowmax.ir.value import Integer, Value, elementwise, fma, maximum
+from rowmax.ir.types import itemsize
+from rowmax.ir.value import Integer, Value, elementwise, fma, maximum, shuffle
 from rowmax.target import Target
 
 _LONGEST_KEPT_ROW = 16384
@@ -48,6 +49,16 @@ def normalize(
         def reread(start: Integer, count: int) -> Value:
             return functools.reduce(operator.add, ((term + start).load(count) for term in kept or terms))
 
+        def centred(start: Integer, count: int) -> Value:
+            prefetch(start, count)
+            return reread(start, count) - mean
+
+        def prefetch(start: Integer, count: int) -> None:
+            """Memory would be idle in the passes after the first, so ask for what the next row will need."""
+            for line in range(0, count, CACHE_LINE // itemsize(x.dtype)):
+                for pointer in (*terms, *sums, out):
+                    (pointer + (start + line + hidden)).prefetch(2)
+
         def means(values: Callable[[Integer, int], Value], *powers: int) -> list[Value]:
             def add(start: Integer, count: int, totals: list[Value]) -> list[Value]:
                 value = resize(values(start, count), step)
@@ -56,14 +67,14 @@ def normalize(
                 ]
 
             totals = fold_chunks(hidden, step, [splat(0.0, step)] * len(powers), add)
-            return [across(operator.add, total)[0] / float(hidden) for total in totals]
+            return [_sum(total, target.lanes) * (1 / hidden) for total in totals]
 
         if rms:
             (variance,) = means(read, 2)
         else:
             # A large mean does not fit one f32 finely enough, so it is kept as an estimate and its error.
             (mean,) = means(read, 1)
-            error, square = means(lambda start, count: reread(start, count) - mean, 1, 2)
+            error, square = means(centred, 1, 2)
             variance = maximum(0.0, square - error * error)
         factor = 1.0 / elementwise("math.sqrt", variance + epsilon)
         for start, count in chunks(hidden, step):
@@ -71,3 +82,8 @@ def normalize(
             value = value * factor * Buffer.of(weight).at(start).load(count)
             (out + start).store(value if bias is None else value + Buffer.of(bias).at(start).load(count))
     return row.results
+
+
+def _sum(value: Value, lanes: int) -> Value:
+    registers = [shuffle(value, value, range(start, start + lanes)) for start in range(0, value.lanes, lanes)]
+    return across(operator.add, tree(operator.add, registers))[0]
