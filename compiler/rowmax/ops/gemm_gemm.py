@@ -99,7 +99,7 @@ def gemm_gemm(
         for name, x in (("b", b), ("c", c))
     )
     attributes = (tuple(arguments), tuple(results), function, tuple(extras.slots), transposed)
-    return run(builder.build, attributes, (a, b, c, *extras.values, *extras.arrays), target, out)
+    return run(builder.build, attributes, (a, b, c, *extras.given, *extras.arrays), target, out)
 
 
 class _Operands(Tables):
@@ -107,7 +107,7 @@ class _Operands(Tables):
 
     def __init__(self) -> None:
         super().__init__()
-        self.values: list[Any] = []
+        self.given: list[Any] = []
         self.described: list[tuple[str, str, Shape]] = []
         self._captured: dict[int, tuple[Any, Expr]] = {}
 
@@ -119,9 +119,9 @@ class _Operands(Tables):
             value, dtype = as_float32(arrays.as_numpy(value, name)), "float32"
         if dtype not in (*FLOATS, "bool"):
             raise ArgumentTypeError(f"{name} has dtype {dtype}; it must hold floats or booleans")
-        self.values.append(value if shape else value.reshape(1))
+        self.given.append(value if shape else value.reshape(1))
         self.described.append((name, dtype, shape or (1,)))
-        return builder.element(len(self.values) - 1, dtype)
+        return builder.element(len(self.given) - 1, dtype)
 
     def whole(self, source: Any) -> Expr:
         if id(source) not in self._captured:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from rowmax.codegen.chain import Chain, Result
 from rowmax.ir import linalg
@@ -43,7 +43,7 @@ class _ChainReader:
         sizes, summed = self._sizes(second), second.reductions
         at = {loop: ex.var(("axis", n)) for n, loop in enumerate(second.loops)}
         free = {at[loop]: sizes[loop] for loop in second.maps[-1]}
-        at.update(zip(summed, unflatten(KEY, [sizes[loop] for loop in summed]), strict=True))
+        at.update(_spread(KEY, summed, sizes))
         indices = [[ex.substitute(index, at) for index in each] for each in second.maps]
         sides = [self._element(operand, index) for operand, index in zip(op.operands, indices, strict=True)]
         left = int(ex.depends(sides[1], SCORE))
@@ -58,7 +58,7 @@ class _ChainReader:
             raise UnfitError("the second product does not sum along the columns of the first")
         if len(results) > 1 and len(widths) > 1:
             raise UnfitError("an intermediate with other users is shared by a batch of second products")
-        flat = dict(zip(rows, unflatten(ROW, [free[axis] for axis in rows]), strict=True))
+        flat = _spread(ROW, rows, free)
         flat[widths[-1]] = COLUMN
 
         between = dict(self._met)
@@ -120,7 +120,7 @@ class _ChainReader:
             raise UnfitError(f"{op.name} is not elementwise")
         sizes, summed = self._sizes(found), found.reductions
         at = dict(zip(found.maps[position(value) - len(op.results)], index, strict=True))
-        at.update(zip(summed, unflatten(COLUMN, [sizes[loop] for loop in summed]), strict=True))
+        at.update(_spread(COLUMN, summed, sizes))
         indices = [[ex.substitute(i, at) for i in each] for each in found.maps]
         if summed:
             a, b, start = (self._outside(x, i) for x, i in zip(op.operands, indices, strict=True))
@@ -197,6 +197,13 @@ class _ChainReader:
     def _require(self, op: Op, size: Expr, other: Expr) -> None:
         if size is not other:
             self._agreements.append((size.eq(other), f"the sizes of the operands of {op.name} must match"))
+
+
+def _spread(index: Expr, loops: Sequence[Expr], sizes: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
+    """Several loops as one, along `index`. Loops of one step, as in a 1x1 convolution, cost no division."""
+    long = [loop for loop in loops if not sizes[loop].is_const(1)] or loops[-1:]
+    parts = dict(zip(long, unflatten(index, [sizes[loop] for loop in long]), strict=True))
+    return {loop: parts.get(loop, ex.const(0)) for loop in loops}
 
 
 def _is_plain(found: Structure, operand: int) -> bool:

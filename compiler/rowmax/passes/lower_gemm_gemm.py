@@ -20,6 +20,7 @@ from rowmax.passes.views import Access, Destination
 from rowmax.schedule import Shape
 from rowmax.target import Target
 from rowmax.trace import expr as ex
+from rowmax.trace.variables import COLUMN
 
 GPU_MAX_DIM = 256
 """The greatest depth and width that a GPU's registers hold."""
@@ -77,6 +78,8 @@ def _gpu_shape(chain: Chain, target: Target) -> Shape:
         raise UnfitError(f"the depth and the width are not both static and from 1 to {GPU_MAX_DIM}")
     if [result.value for result in chain.intermediates] not in ([], [chain.pointwise]):
         raise UnfitError("an intermediate other than the second product's own factor has users")
+    if not all(_is_evenly_spaced(load) for load in (chain.a, chain.b)):
+        raise UnfitError("the first product sums along several axes, as a convolution does")
     a, b, c = (load.value.dtype for load in (chain.a, chain.b, chain.c))
     shape = Shape(a, b, c, chain.depth.value, chain.width.value, 1)
     try:
@@ -84,6 +87,11 @@ def _gpu_shape(chain: Chain, target: Target) -> Shape:
     except ValueError as error:
         raise UnfitError(str(error)) from None
     return shape
+
+
+def _is_evenly_spaced(load: ex.Expr) -> bool:
+    """Whether the elements along the depth are one stride apart, which is how a GPU kernel reads them."""
+    return all(node.op in ("var", "add", "mul") for node in ex.walk(*load.args) if ex.depends(node, COLUMN))
 
 
 def _problem(chain: Chain, shape: Shape, outputs: list[Value]) -> Problem:

@@ -102,16 +102,16 @@ class ChainKernel:
 
         destination, value = stored(chain.output, outputs[0], COLUMN)
         extras = [stored(r, tensor, KEY) for r, tensor in zip(chain.intermediates, outputs[1:], strict=False)]
-        scratch = Buffer.of(outputs[count]) if len(outputs) > count else None
+        scratch = [Buffer.of(tensor) for tensor in outputs[count : count + 1]]
 
         def sums(split: Value, place: Value) -> Pointer:
             """The first split's sums are the output itself, where that can hold them."""
-            address = scratch and scratch.address_of(split - int(self._sums_in_output), first_sum + place)
+            addresses = [
+                buffer.address_of(split - int(self._sums_in_output), first_sum + place) for buffer in scratch
+            ]
             if self._sums_in_output:
-                own = elements.at({PLACE: place}, COLUMN, 0)(destination.expr.args[0])
-                address = own if address is None else select(split.eq(0), own, address)
-            assert address is not None
-            return Pointer.at(address, "float32")
+                addresses.insert(0, elements.at({PLACE: place}, COLUMN, 0)(destination.expr.args[0]))
+            return Pointer.at(select(split.eq(0), addresses[0], addresses[-1]), "float32")
 
         a, b, c, function = (
             ex.substitute(e, work.batch) for e in (chain.a, chain.b, chain.c, chain.pointwise)

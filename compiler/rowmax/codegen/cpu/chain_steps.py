@@ -11,13 +11,13 @@ from rowmax.codegen.chain import Chain
 from rowmax.codegen.cpu.elements import PLACE, Elements, Formula
 from rowmax.codegen.cpu.few_rows import multiply_few
 from rowmax.codegen.cpu.left import Left, is_read_in_place
-from rowmax.codegen.cpu.products import RegisterTile, RowPointers, Span, shifted
+from rowmax.codegen.cpu.products import RegisterTile, RowPointers, Span, shifted, strided
 from rowmax.codegen.cpu.right import Block, Panels, Right
 from rowmax.codegen.cpu.rows import CACHE_LINE, round_up
 from rowmax.codegen.cpu.schedule import STACK_BYTES
 from rowmax.ir.control import each, when
 from rowmax.ir.emit import Emitter
-from rowmax.ir.memory import Pointer, stack
+from rowmax.ir.memory import stack
 from rowmax.ir.value import Value, as_value, maximum, minimum, select
 from rowmax.trace import expr as ex
 from rowmax.trace.variables import COLUMN, KEY, SCORE
@@ -87,7 +87,7 @@ class Steps:
     def _packed(self, own: Span, sums: RowPointers) -> None:
         size, b, c, height = self._blocking, self._b, self._c, self._elements.count
         depth, width = (Span(as_value(0), count) for count in (self._depth, self._width))
-        between = self._rows_of(size.keys)
+        between = strided(self._between, size.keys)
         for keys in _blocks(own, size.keys):
             for summed in _blocks(depth, size.depth):
                 is_last = summed.start + size.depth >= depth.count
@@ -112,7 +112,7 @@ class Steps:
         height, zero = self._elements.count, as_value(0)
         # Long blocks make long runs of memory.
         size = self._blocking.rows * self._blocking.keys // _FEW_ROWS // _LINE * _LINE
-        between = self._rows_of(size)
+        between = strided(self._between, size)
 
         def a(place: Value, column: Value, lanes: int) -> Value:
             return self._elements.at({PLACE: place}, COLUMN, column, lanes).value(self._a)
@@ -126,12 +126,6 @@ class Steps:
             multiply_few(
                 height, weights, self._c, sums, keys, Span(zero, self._width), keys.start.eq(own.start)
             )
-
-    def _rows_of(self, stride: int) -> RowPointers:
-        def row(place: Value) -> Pointer:
-            return self._between + place * stride
-
-        return row
 
     def _activate(self, between: RowPointers, keys: Span, is_complete: Value, rows: Span) -> None:
         if self._chain.pointwise is SCORE and not self._extras:

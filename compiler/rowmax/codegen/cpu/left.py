@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rowmax.codegen.cpu.elements import PLACE, Elements
-from rowmax.codegen.cpu.products import RowPointers
+from rowmax.codegen.cpu.products import RowPointers, strided
 from rowmax.ir.control import each
 from rowmax.ir.memory import stack
 from rowmax.ir.value import Integer
@@ -33,4 +33,4 @@ class Left:
             for offset, lanes in elements.spans(count, vectors=formula.is_dense):
                 point = elements.at({PLACE: place}, COLUMN, start + offset, lanes)
                 (copy + (place * self._span + offset)).store(point.value(formula))
-        return lambda place: copy + place * self._span
+        return strided(copy, self._span)

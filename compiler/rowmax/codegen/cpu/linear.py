@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from rowmax.codegen.cpu.elements import PLACE, Elements
 from rowmax.codegen.cpu.left import Left, is_read_in_place
-from rowmax.codegen.cpu.products import Ahead, RegisterTile, Span, cores_of, share
+from rowmax.codegen.cpu.products import Ahead, RegisterTile, Span, cores_of, share, strided
 from rowmax.codegen.cpu.rows import round_up
 from rowmax.ir.control import each, when
 from rowmax.ir.launch import Buffer, launch
@@ -121,7 +121,7 @@ class Linear:
                         rows_of_x,
                         Pointer.at(address, weights.dtype),
                         count,
-                        lambda place, block=block: block + place * tile.columns,
+                        strided(block, tile.columns),
                         rows,
                         is_fresh=start.eq(0) if is_split else None,
                         ahead=Ahead(ahead, pace),

@@ -124,6 +124,10 @@ class RegisterTile:
         return [tree(Value.__add__, state[place::area]) for place in range(area)]
 
 
+def strided(start: Pointer, stride: int) -> RowPointers:
+    return lambda place: start + place * stride
+
+
 def shifted(rows: RowPointers, column: Integer) -> RowPointers:
     return lambda place: rows(place) + column
 

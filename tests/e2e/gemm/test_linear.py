@@ -1,0 +1,70 @@
+"""The matrix product with packed weights that whole models use."""
+
+import math
+
+import numpy as np
+import pytest
+from support.arrays import assert_close, guarded, normal
+
+from rowmax.builders.linear import linear, pack_weights
+from rowmax.builders.signature import Operand, entry
+from rowmax.kernel import Kernel, from_builder
+from rowmax.target import Target
+from rowmax.trace.functions import PLAIN
+
+CPU = Target.parse("cpu")
+erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def compile_linear(leading, weight, epilogue, operands=(), target=CPU):
+    """A function of x and the operands, which are given here by their shapes."""
+    (depth, width), dtype, packed = weight.shape, weight.dtype.name, pack_weights(weight, target)
+    shapes = [[*leading, depth], packed.shape, *operands]
+    arguments = [Operand(f"arg{number}", dtype, shape) for number, shape in enumerate(shapes)]
+
+    def build():
+        with entry(arguments, [Operand("y", dtype, [*leading, width])]) as call:
+            x, weights, *extras = call.arguments.values()
+            call.results.append(linear(x, weights, width, target, epilogue, extras))
+
+    kernel, packed = Kernel(from_builder(build), target), guarded(packed)
+    return lambda x, *extras: kernel(guarded(x), packed, *map(guarded, extras))
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "dtype"),
+    [(384, 640, "float32"), (1603, 301, "float32"), (385, 77, "float16"), (5, 3, "bfloat16")],
+)
+def test_bias_gelu_and_residual(depth, width, dtype):
+    weight, bias = (normal((depth, width)) / depth**0.5).astype(dtype), normal(width, dtype)
+    shapes = [[width], ["batch", "length", width]]
+    run = compile_linear(["batch", "length"], weight, lambda p, b, r: PLAIN["gelu"](p + b) + r, shapes)
+    for leading in [(0, 3), *((1, m) for m in range(1, 9)), (3, 17), (2, 101)]:
+        x, residual = normal((*leading, depth), dtype, seed=1), normal((*leading, width), dtype, seed=2)
+        y = x.astype(np.float64) @ weight.astype(np.float64) + bias.astype(np.float64)
+        assert_close(run(x, bias, residual), y / 2 * (1 + erf(y / 2**0.5)) + residual.astype(np.float64))
+
+
+def test_a_vector_times_a_transposed_weight():
+    weight, x = normal((1000, 24)).T, normal(24)
+    assert_close(compile_linear([], weight, None)(x), x.astype(np.float64) @ weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "reference"),
+    [("erf", erf), ("exp", np.exp), ("tanh", np.tanh), ("sigmoid", lambda x: 1 / (1 + np.exp(-x)))],
+)
+def test_activations_are_accurate_everywhere(name, reference):
+    magnitudes = np.concatenate(
+        [np.geomspace(1e-30, 1e30, 2000), np.linspace(0, 90, 20000), [np.inf, np.nan]]
+    )
+    x = np.concatenate([magnitudes, -magnitudes]).astype(np.float32)[:, None]
+    actual = compile_linear(["rows"], np.ones((1, 9), np.float32), PLAIN[name])(x)
+    with np.errstate(over="ignore"):
+        expected = reference(x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(actual, np.broadcast_to(expected, actual.shape), rtol=6e-7, atol=3e-38)
+
+
+def test_operands_that_do_not_fit_are_refused():
+    with pytest.raises(ValueError, match="does not fit the product"):
+        compile_linear(["rows"], normal((4, 6)), lambda p, b: p + b, [[5]])
