@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rowmax.ir import tensors
 from rowmax.ir.attributes import Syntax, segments
-from rowmax.ir.core import Op, create, identity
+from rowmax.ir.core import Op, create, identity, producer
 from rowmax.ir.types import INDEX, Type
 from rowmax.ir.value import Value, emit, minimum
 
@@ -72,6 +72,7 @@ def dispatch(
 ) -> list[Value]:
     """Run an executable that updates its last `written` tensors in place, and give their new values."""
     tied = range(len(operands) - written, len(operands))
+    operands = [_own_buffer(x) if position in tied else x for position, x in enumerate(operands)]
     sizes = [size for group in dynamic_sizes for size in group]
     result_sizes = [size for position in tied for size in dynamic_sizes[position]]
     attributes = {
@@ -84,3 +85,11 @@ def dispatch(
     return create(
         "flow.dispatch", arguments, [operands[position].type for position in tied], attributes
     ).results
+
+
+def _own_buffer(tensor: Value) -> Value:
+    """CSE merges equal empty tensors, and IREE would then give all that are written one buffer."""
+    source = producer(tensor)
+    if source is None or source.name != "tensor.empty":
+        return tensor
+    return create("flow.tensor.alloca", source.operands, [tensor.type]).result
