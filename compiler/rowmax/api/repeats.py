@@ -51,7 +51,8 @@ def repeatable(operation: Callable[P, Any]) -> Callable[P, Any]:
             if key not in repeats:
                 if len(repeats) >= _MAX_REPEATS:
                     repeats.clear()
-                kernel = operation(*given, **named | {"target": KernelFor(named.get("target", "cpu"))})
+                options: dict[str, Any] = named | {"target": KernelFor(named.get("target", "cpu"))}
+                kernel = operation(*given, **options)
                 names = [*positional[: len(given)], *named]
                 repeats[key] = _remember(kernel, names, values, addresses, results)
             return results
@@ -67,7 +68,7 @@ def repeatable(operation: Callable[P, Any]) -> Callable[P, Any]:
 
 
 def _fingerprint(names: Iterable[str], values: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
-    """All about a call but the contents of its arrays, and each value's address. None unless all are plain."""
+    """All about a call but its arrays' contents, and the values' addresses. None unless all are plain."""
     key: list[Any] = [*names]
     addresses = []
     torch = sys.modules.get("torch")

@@ -78,8 +78,8 @@ def append(
     """
     length_axis = layout.index("s")
     with _each_token(target, rows, caches) as row:
-        b, head = row.index[0], row.index[layout.index("h")]
-        position = Buffer.of(kv_lengths).at(b).load().to("int64") + row.index[length_axis]
+        b, head = row.indices[0], row.indices[layout.index("h")]
+        position = Buffer.of(kv_lengths).at(b).load().to("int64") + row.indices[length_axis]
         if page_table is None:
             capacity = extent(caches[0], length_axis)
         else:
@@ -96,7 +96,7 @@ def append(
                 ]
             with when((place[0] >= 0) & (place[0] < extent(caches[0], 0))):
                 for side, (new, cache) in enumerate(zip(rows, row.outputs, strict=True)):
-                    source, slot = Buffer.of(new).at(*row.index), cache.at(*place)
+                    source, slot = Buffer.of(new).at(*row.indices), cache.at(*place)
                     for start, count in _columns(target, static_size(new, 3)):
                         if scales:
                             scale = (

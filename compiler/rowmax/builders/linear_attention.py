@@ -130,7 +130,7 @@ class _Portable:
             decay = self._chunked(problem.decay, *per_key)
 
             def decayed(axes: str, where: tuple[str, Callable[..., Value]] | None) -> Value:
-                shape = [self.total, *[chunk] * len(axes), *per_key]
+                shape: list[Integer] = [self.total, *[chunk] * len(axes), *per_key]
                 sums = contract(f"xt{w}->x{axes}{w}", [decay], shape=shape, where=where)
                 return pointwise(f"x{axes}{w}->x{axes}{w}", [sums], _exp)
 

@@ -98,9 +98,9 @@ def _on_cpu(target: Target, parts: _Parts) -> list[Value]:
     width = static_size(outputs[0], -1)
     with each_row("merge_attention", outputs[0], len(parts.lse_order), 2 * width, outputs) as row:
         for start, count in chunks(width, 16 * target.lanes):
-            lse, values = parts.merge(row.index, [(start, count)], read, elements.exp)
-            row.outputs[0].at(*row.index, start).store(values)
-            row.outputs[1].at(*(row.index[axis] for axis in parts.lse_order)).store(lse)
+            lse, values = parts.merge(row.indices, [(start, count)], read, elements.exp)
+            row.outputs[0].at(*row.indices, start).store(values)
+            row.outputs[1].at(*(row.indices[axis] for axis in parts.lse_order)).store(lse)
     return row.results
 
 

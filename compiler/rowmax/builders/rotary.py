@@ -28,7 +28,7 @@ def build(
     rows = ["batch", "heads", "length"] if layout == "bhsd" else ["batch", "length", "heads"]
     shape: list[Size] = ["batch", "length", width] if num_heads else [*rows, width]
     tokens: list[Size] = [Dim("batch", broadcast=True), "length"]
-    angles = ["positions", pairs] if ids else [*tokens, pairs][-angle_rank:]
+    angles: list[Size] = ["positions", pairs] if ids else [*tokens[3 - angle_rank :], pairs]
     arguments = [Operand("x", dtype, shape), *(Operand(name, angle_dtype, angles) for name in ("cos", "sin"))]
     checks = []
     if ids:

@@ -31,9 +31,9 @@ def convolve(
     shape = tensors.sizes(x)
     outputs = [tensors.empty(x.dtype, shape), tensors.empty(x.dtype, [*shape[:2], history])]
     with each_row("causal_conv", x, 2, extent(x, 2) + 16, outputs) as row:
-        length, channel = extent(x, 2), row.index[1]
-        new, weights = Buffer.of(x).at(*row.index), Buffer.of(weight).at(channel)
-        out, kept = (output.at(*row.index) for output in row.outputs)
+        length, channel = extent(x, 2), row.indices[1]
+        new, weights = Buffer.of(x).at(*row.indices), Buffer.of(weight).at(channel)
+        out, kept = (output.at(*row.indices) for output in row.outputs)
         shift = as_value(0.0) if bias is None else Buffer.of(bias).at(channel).load()
         held = [(weights + tap).load() for tap in range(taps if taps <= _MOST_UNROLLED_TAPS else 0)]
         zero = stack(x.dtype, 1)
@@ -43,7 +43,7 @@ def convolve(
             """Negative positions are in the state."""
             before = zero
             if state is not None and history:
-                before = Buffer.of(state).at(*row.index, position + history)
+                before = Buffer.of(state).at(*row.indices, position + history)
             if isinstance(position, int):
                 return before if position < 0 else new + position
             return Pointer(select(position < 0, before.value, (new + position).value), x.dtype)

@@ -16,7 +16,7 @@ _ELEMENTS_PER_WORKGROUP = 16384
 
 
 class Row(NamedTuple):
-    index: list[Value]
+    indices: list[Value]
     outputs: list[Buffer]
     results: list[Value]
     """After the body, the outputs with what it wrote."""

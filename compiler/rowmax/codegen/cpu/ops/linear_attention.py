@@ -260,8 +260,8 @@ class _Panel:
         owner = self.owner
         for top in each(0, tokens, self.rows):
             if self.rows > 1:
-                for i in each(0, self.rows):
-                    owner.prefetch(first + top + i + owner.plan.chunk, self.start)
+                for ahead in each(0, self.rows):
+                    owner.prefetch(first + top + ahead + owner.plan.chunk, self.start)
             if owner.problem.beta is not None:
                 self._correct(top)
             for n, head in enumerate(owner.out_heads):
@@ -270,8 +270,8 @@ class _Panel:
                         self._store(
                             owner.out.at(owner.batch, first + top + i, head, owner.column + self.start), row
                         )
-        for top, rows in chunks(owner.depth, self.rows):
-            self._update(top, rows, tokens)
+        for start, rows in chunks(owner.depth, self.rows):
+            self._update(start, rows, tokens)
 
     def _load(self, pointer: Pointer) -> list[Value]:
         return [load(pointer + offset, count, self.owner.lanes) for offset, count in self.spans]

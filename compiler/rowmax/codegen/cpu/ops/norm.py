@@ -34,9 +34,9 @@ def normalize(
     step = 4 * target.lanes  # Four registers, so that a sum does not wait for the addition before it.
     outputs = [tensors.empty(x.dtype, tensors.sizes(x)) for _ in range(1 + with_sum)]
     with each_row("norm", x, axes, hidden, outputs) as row:
-        terms = [Buffer.of(x).at(*row.index)]
-        terms += [Buffer.of(a).at(*broadcast_indices(a, [*row.index, 0])[:-1]) for a in addends]
-        out, *sums = (output.at(*row.index) for output in row.outputs)
+        terms = [Buffer.of(x).at(*row.indices)]
+        terms += [Buffer.of(a).at(*broadcast_indices(a, [*row.indices, 0])[:-1]) for a in addends]
+        out, *sums = (output.at(*row.indices) for output in row.outputs)
         is_worth_keeping = bool(addends) or x.dtype != "float32"
         kept = [stack("float32", hidden)] if is_worth_keeping and hidden <= _LONGEST_KEPT_ROW else []
 

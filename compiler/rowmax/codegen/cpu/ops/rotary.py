@@ -29,10 +29,10 @@ def rotate(
     with each_row(
         "rotary", x, len(x.type.shape) - 1, width, [tensors.empty(x.dtype, tensors.sizes(x))]
     ) as row:
-        angles = angles_of(row.index)
+        angles = angles_of(row.indices)
         cosines, sines = Buffer.of(cos).at(*angles), Buffer.of(sin).at(*angles)
         for head in each(0, width, head_dim):
-            source, out = Buffer.of(x).at(*row.index) + head, row.outputs[0].at(*row.index) + head
+            source, out = Buffer.of(x).at(*row.indices) + head, row.outputs[0].at(*row.indices) + head
             for start, count in chunks(pairs, target.lanes):
                 c, s = (cosines + start).load(count), (sines + start).load(count)
                 if interleaved:
