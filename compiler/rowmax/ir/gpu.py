@@ -61,7 +61,10 @@ def call_for_several(name: str, operands: Sequence[Value], element: Type, count:
 
 
 def reinterpret(value: Value, type: Type) -> Value:
-    """The same bits as any type of the same size."""
+    """The same bits as any type of the same size.
+
+    Not `vector.bitcast`: IREE folds a sign extension of that into shifts, which lose the sign.
+    """
     return value if value.type == type else emit("llvm.bitcast", [value], type)
 
 

@@ -113,8 +113,9 @@ def read_problem(op: Op) -> Problem:
 
     keys = sizes[loops.keys]
     group = per_position.value if per_position.op == "const" else None
+    looks_up = any(e.op == "load" and ex.depends(e, KEY) for e in ex.walk(score, keep, bias))
     return Problem(
-        Shape(q.tensor.dtype, k.tensor.dtype, v.tensor.dtype, depth, width, group),
+        Shape(q.tensor.dtype, k.tensor.dtype, v.tensor.dtype, depth, width, group, looks_up),
         batch,
         ragged_rows.length * per_position if ragged_rows else product(row_sizes),
         ragged_keys.length if ragged_keys else keys,

@@ -22,13 +22,18 @@ class RowMajor:
     columns: int
     unit: int
     """The elements of one read."""
+    skew: int = 0
+    """More padding after every 8 rows, for lanes that read rows 0 to 3 and 8 to 11 together."""
+    is_padded: bool = True
 
     @property
     def size(self) -> int:
-        return self.rows * (self.columns + self.unit)
+        return self.offset(self.rows, 0)
 
     def offset(self, row: Index, column: Index) -> Index:
-        return row * (self.columns + self.unit) + column
+        if not self.is_padded:
+            return row * self.columns + column
+        return row * (self.columns + self.unit) + row // 8 * self.skew + column
 
 
 @dataclass(frozen=True)
@@ -36,18 +41,19 @@ class Transposed:
     """For a chip that cannot transpose as it reads: `unit` consecutive rows of one column are neighbours.
 
     The order is [row // unit][column % 8][column // 8][row % unit]. So the threads that write the chunks
-    of a row fill consecutive units, and with the third axis padded so do the banks of 16 columns.
+    of a row fill consecutive units. The third axis is padded so that the reads of a tile use every bank.
     """
 
     rows: int
     columns: int
     unit: int
+    paired: bool
+    """Whether the lanes that the banks serve together read columns c and c + 8, or just 8 neighbours."""
 
     @property
     def _stripe(self) -> int:
         chunks = self.columns // CHUNK
-        # The banks serve 8 reads of 16 bytes at a time, or 16 narrower ones.
-        return (chunks | 1 if self.unit == 8 else round_up(chunks - 2, 4) + 2) * self.unit
+        return (round_up(chunks - 2, 4) + 2 if self.paired else chunks | 1) * self.unit
 
     @property
     def size(self) -> int:

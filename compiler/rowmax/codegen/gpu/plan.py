@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rowmax.codegen.gpu.layouts import CHUNK, Layout, RowMajor
@@ -65,7 +65,9 @@ class Plan:
 
     @property
     def q(self) -> RowMajor:
-        return self.instruction.key_layout(self.tiling.rows, self.depth)
+        layout = self.instruction.key_layout(self.tiling.rows, self.depth)
+        # Where Q only passes through and is the largest tenant, room is worth more than one slow read.
+        return replace(layout, is_padded=self.q_in_shared or layout.size <= self.k.size + self.v.size)
 
     @property
     def k(self) -> RowMajor:
@@ -84,9 +86,9 @@ class Plan:
             for layout, dtype in ((self.q, shape.q_dtype), (self.k, shape.k_dtype), (self.v, shape.v_dtype))
         )
         keys = q if self.q_in_shared else 0
-        scrubbed = max(q, keys + k + v)
+        scrubbed = keys + k + v
         scan = scrubbed + WIDEST
-        end = scan + round_up(8 * self.warps, WIDEST)
+        end = max(q, scan + round_up(8 * self.warps, WIDEST))
         return {"q": 0, "k": keys, "v": keys + k, "scrubbed": scrubbed, "scan": scan, "end": end}
 
     @property
@@ -103,6 +105,8 @@ class Plan:
         shape, operands, lanes = self.shape, self.operands, self.machine.lanes
         element = itemsize(operands.dtype) * self.instruction.copies
         row = 4 * self.warp_columns + self.tiling.keys * (4 + element * operands.planes("float32"))
+        if shape.looks_up:  # What is loaded for each score, and a share of its address.
+            row += self.tiling.keys * 6
         if not self.q_in_shared:
             row += self.depth * element * operands.planes(shape.q_dtype)
         in_flight = max(

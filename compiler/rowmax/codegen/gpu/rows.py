@@ -15,7 +15,7 @@ from rowmax.ir import gpu
 from rowmax.ir.control import when
 from rowmax.ir.launch import Buffer
 from rowmax.ir.memory import Pointer
-from rowmax.ir.types import itemsize
+from rowmax.ir.types import itemsize, vector
 from rowmax.ir.value import Value, integers, minimum, select
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr
@@ -98,7 +98,8 @@ def settle(loaded: Sequence[tuple[Value, Value]]) -> Value:
     def zeroed(bits: Value, valid: Value) -> Value:
         if valid.lanes or bits.lanes * itemsize(bits.dtype) < 4:
             return select(valid, bits, 0)
-        return select(valid, bits.bitcast("int32"), 0).bitcast(bits.dtype)  # A select per register.
+        words = gpu.reinterpret(bits, vector("int32", bits.lanes * itemsize(bits.dtype) // 4))
+        return gpu.reinterpret(select(valid, words, 0), bits.type)  # A select per register.
 
     return vectors.join([zeroed(bits, valid) for bits, valid in loaded])
 

@@ -14,8 +14,8 @@ _REGISTERS = 168
 """Of the 255 that a thread may have. The rest is for addresses, operands in flight and the mods."""
 _PRODUCTS = 128
 """A step is straight-line code, and its length decides how long a compile takes."""
-_SHARED_BYTES = 48 * 1024
-"""Leaves room for a second workgroup on most chips."""
+_STARVED = 1.3
+"""What it is taken to cost if shared memory leaves a SIMD no second warp to run while one waits."""
 
 
 def default_schedule(machine: Machine, shape: Shape) -> Schedule:
@@ -32,17 +32,14 @@ def default_schedule(machine: Machine, shape: Shape) -> Schedule:
 
 
 def _best(machine: Machine, shape: Shape, tilings: Iterable[Tiling]) -> Tiling:
-    def cost(plan: Plan) -> tuple[int, int, bool, float]:
+    def cost(plan: Plan) -> tuple[int, int, float]:
         # Per row and key: products, reads of shared and of global memory, and the fixed work of a step.
         tiling, scoring, width = plan.tiling, plan.depth * plan.slices, plan.shape.width
         work = (scoring + width) * (2 / TILE + 1 / plan.warp_rows) + plan.q_in_shared * scoring / tiling.keys
         work += (plan.depth + width) * (4 / tiling.rows + 2 / tiling.keys)
-        return (
-            max(plan.registers, _REGISTERS),
-            max(plan.products, _PRODUCTS),
-            plan.offsets["end"] > _SHARED_BYTES,
-            work,
-        )
+        if machine.limits.resident_warps(plan.warps, 0, plan.offsets["end"]) < 2 * machine.limits.simds:
+            work *= _STARVED
+        return max(plan.registers, _REGISTERS), max(plan.products, _PRODUCTS), work
 
     plans = [Plan(machine, shape, tiling) for tiling in tilings]
     plans = [plan for plan in plans if plan.tiling.keys % plan.instruction.depth == 0]

@@ -68,9 +68,8 @@ class Warp:
 
     def queries(self, q: Stage, column: int) -> Held:
         layout, instruction = self._plan.q, self._instruction
-        own = instruction.key_offset(layout, self._lane, streamed=False) + self._first_row * layout.offset(
-            1, 0
-        )
+        own = instruction.key_offset(layout, self._lane, streamed=False)
+        own = own + self._first_row // TILE * layout.offset(TILE, 0)
         return [
             [instruction.load_keys(plane + own + layout.offset(row, column)) for plane in q.planes]
             for row in range(0, self._plan.warp_rows, TILE)

@@ -36,7 +36,7 @@ class _Amd(Instruction):
         return RowMajor(rows, columns, min(self._elements, gpu.WIDEST // itemsize(self.dtype)))
 
     def value_layout(self, rows: int, columns: int) -> Layout:
-        return Transposed(rows, columns, self.run)
+        return Transposed(rows, columns, self.run, paired=self.run < 8 or self.copies > 1)
 
     def key_offset(self, layout: RowMajor, lane: Value, *, streamed: bool) -> Value:
         row = self._column(lane) if streamed else lane % TILE
@@ -107,6 +107,9 @@ class ReplicatedWmma(Wmma):
     def _column(self, lane: Value) -> Value:
         # The halves get the even and the odd rows of the result. This order turns those into runs of 8.
         return lane % TILE // 2 + lane % 2 * self.run
+
+    def key_layout(self, rows: int, columns: int) -> RowMajor:
+        return RowMajor(rows, columns, self.run, skew=4 * self.run)
 
     def hold(self, weights: Value, lane: Value) -> Value:
         own = gpu.reinterpret(weights, vector("int32", 4))
