@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from rowmax import __version__, files
+from rowmax import __version__
 from rowmax.cli import expectations, shell, steps
 from rowmax.errors import ArgumentError, LoweringError
 from rowmax.ir.module import Module, parse_module
@@ -95,10 +95,8 @@ def _run(options: argparse.Namespace, flags: list[str]) -> int:
         failed |= bool(problems)
         outputs.append(output)
     result = f"\n{_MARKER}\n".join(outputs)
-    if options.output == "-":
-        sys.stdout.write(result)
-    elif not failed:
-        files.write_atomically(options.output, result.encode())
+    if options.output == "-" or not failed:
+        shell.write_output(options.output, result.encode())
     return shell.FAILED if failed else 0
 
 

@@ -90,6 +90,8 @@ def check_output(path: str, inputs: Iterable[str] = ()) -> None:
 def write_output(path: str, contents: bytes) -> None:
     """Write a file, or standard output for "-"."""
     if path == "-":
-        sys.stdout.buffer.write(contents)
+        rest = memoryview(contents)
+        while rest:  # Under `python -u`, a write may take only a part.
+            rest = rest[sys.stdout.buffer.write(rest) :]
     else:
         files.write_atomically(path, contents)
