@@ -15,6 +15,7 @@ COMMANDS = {
     "compile": "compile an .mlir file, or an attention described by flags",
     "run": "run a saved kernel on .npy, .npz or .safetensors files",
     "explain": "show which blocks of a variant are skipped, and its schedule",
+    "tune": "search for the fastest schedule on this machine, and keep it",
     "onnx": "fuse, compile or run an ONNX model",
     "targets": "list the machines that kernels can be compiled for",
     "cache": "show or clear the cache of compiled kernels",
