@@ -8,7 +8,9 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
-    raise ModuleNotFoundError("rowmax.torch needs PyTorch: pip install 'rowmax[torch]'", name="torch") from None
+    raise ModuleNotFoundError(
+        "rowmax.torch needs PyTorch: pip install 'rowmax[torch]'", name="torch"
+    ) from None
 
 from rowmax.torch.flex import flex_attention
 from rowmax.torch.sdpa import scaled_dot_product_attention

@@ -112,7 +112,9 @@ def _from_blocks(blocks: BlockMask, q: Tensor, k: Tensor) -> Mod:
             "or have 1 for batch or heads"
         )
     counts, indices = blocks.full_kv_num_blocks, blocks.full_kv_indices
-    full = torch.zeros_like(partial) if counts is None or indices is None else _listed(counts, indices, columns)
+    full = (
+        torch.zeros_like(partial) if counts is None or indices is None else _listed(counts, indices, columns)
+    )
 
     def keep(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         block = b, h, q_idx // height, kv_idx // width  # A lookup is clamped, so an axis of 1 broadcasts.

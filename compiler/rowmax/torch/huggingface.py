@@ -20,6 +20,7 @@ _UNSUPPORTED = {
     "sinks": "a sink for each token",
     "head_mask": "a mask of heads",
 }
+_USE_EAGER = 'load the model with attn_implementation="eager"'
 
 
 def attention(
@@ -38,8 +39,14 @@ def attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: [B, H, L, D] in, with the cache's own heads, and [B, L, H, D] out."""
-    if dropout or output_attentions or not _UNSUPPORTED.keys().isdisjoint(others):
-        _refuse(module, dropout, output_attentions, others)
+    checks.no_dropout(dropout, "the attention dropout", "call model.eval()")
+    if output_attentions:
+        raise ArgumentError(f"output_attentions is set, but rowmax never forms the weights; {_USE_EAGER}")
+    for name in others:
+        if name in _UNSUPPORTED and others[name] is not None:
+            raise ArgumentError(
+                f"{type(module).__name__} needs {_UNSUPPORTED[name]}, which rowmax lacks; {_USE_EAGER}"
+            )
     q, k, v = checks.inputs(query, key, value)
 
     left = right = None
@@ -68,18 +75,10 @@ def attention(
     if isinstance(offset, Tensor):
         return library.attention(q, k, v, mask, s_aux, left, right, 0, offset, scaling, softcap, True), None
     if checks.is_observed(q, k, v, mask):
-        return library.attention(q, k, v, mask, s_aux, left, right, offset, None, scaling, softcap, True), None
+        return library.attention(
+            q, k, v, mask, s_aux, left, right, offset, None, scaling, softcap, True
+        ), None
     return calls.attend(q, k, v, mask, s_aux, Band(left, right, offset), scaling, softcap, True), None
-
-
-def _refuse(module: torch.nn.Module, dropout: float, weights: bool | None, others: dict[str, Any]) -> None:
-    checks.no_dropout(dropout, "the attention dropout", "call model.eval()")
-    remedy = 'load the model with attn_implementation="eager"'
-    if weights:
-        raise ArgumentError(f"output_attentions is set, but rowmax never forms the weights; {remedy}")
-    for name, meaning in _UNSUPPORTED.items():
-        if others.get(name) is not None:
-            raise ArgumentError(f"{type(module).__name__} needs {meaning}, which rowmax lacks; {remedy}")
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:

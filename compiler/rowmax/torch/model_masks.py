@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils as masking
 
-Mod = Callable[..., Any]
+from rowmax.torch.recording import Mod, Recording
 
 
 class ModelMask:
@@ -95,7 +94,8 @@ def build(
     if isinstance(attention_mask, ModelMask):  # `generate` makes it beforehand for a static cache.
         return attention_mask
     shape, is_eager = (batch_size, 1, q_length, kv_length), not masking.is_tracing(attention_mask)
-    sides = _sides(mask_function, options.get("local_size"))
+    has_overlay = options.get("use_vmap")  # It may be any code at all.
+    sides = None if has_overlay else _sides(mask_function, options.get("local_size"))
     if sides is None or (attention_mask is not None and attention_mask.ndim != 2):
         options["allow_is_causal_skip"] = False
         sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
@@ -121,22 +121,18 @@ def _sides(function: Mod, size: int | None) -> tuple[int | None, int | None] | N
         return None, 0
     if function is masking.bidirectional_mask_function:
         return None, None
-    if size is not None and size > 0:
-        if _same(function, masking.sliding_window_causal_mask_function(size)):
-            return size - 1, 0
-        if _same(function, masking.sliding_window_bidirectional_mask_function(size)):
-            return size, size
+    if size is None or size <= 0:
+        return None
+    steps = _steps(function)
+    if steps == _steps(masking.sliding_window_causal_mask_function(size)):
+        return size - 1, 0
+    if steps == _steps(masking.sliding_window_bidirectional_mask_function(size)):
+        return size, size
     return None
 
 
-def _same(given: Any, known: Any) -> bool:
-    """Whether two closures are the same code over the same values."""
-    if isinstance(known, int):
-        return isinstance(given, int) and given == known
-    if isinstance(known, tuple):
-        return isinstance(given, tuple) and len(given) == len(known) and all(map(_same, given, known))
-    return getattr(given, "__code__", None) is known.__code__ and _same(_captured(given), _captured(known))
-
-
-def _captured(function: Any) -> tuple[Any, ...]:
-    return tuple([cell.cell_contents for cell in function.__closure__ or ()])
+def _steps(function: Mod) -> tuple[str, list[int]]:
+    """What a mask function computes. Each window is a new closure, so they cannot be told by identity."""
+    recording = Recording()
+    recording.record("mask_mod", function)
+    return recording.text(), recording.integers

@@ -1,6 +1,6 @@
 """Mods as operands of a torch operator, which takes text, integers and tensors but no functions.
 
-`record` calls the mods on stand-ins that only note what is done to them, which is simple enough for
+`record` calls the mods on stand-in tensors and notes what is done to them, which is simple enough for
 TorchDynamo to follow; so the tensors that they capture become inputs of the graph. When the operator runs,
 `replay` does the same to the tracer's stand-ins. The text is stored in exported programs.
 """
@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from rowmax.errors import LoadError, TraceError
 from rowmax.torch import checks
@@ -24,48 +25,105 @@ from rowmax.trace.table import Table
 Mod = Callable[..., Any]
 
 _VERSION = 1
-_ARGUMENTS = {"score_mod": 5, "mask_mod": 4}
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_INDICES = (torch.int64,) * 4
+_ARGUMENTS = {"score_mod": (torch.float32, *_INDICES), "mask_mod": _INDICES}
+_METHODS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "bool", "int", "long")
 _OPERATORS = (
-    *(f"__{name}__" for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert")),
-    *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
 )
+_IN_PLACE = {
+    f"{name}_": name for name in ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow")
+} | {f"__i{name}__": f"__{name}__" for name in _OPERATORS}
 
 
-class Recording:
+# TorchDynamo shows a few operations to no mode, notably Python's `abs`. So that their results cannot pass
+# for captured tensors, a stand-in has a rank that no table has, its number for a length, and a telling value.
+_RANK = 9
+_TELLTALE = -113
+
+
+class Recording(TorchFunctionMode):
     """The mods of one call. Values are numbered: first a mod's arguments, then the result of each step."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.tensors: list[Tensor] = []
         self.integers: list[int] = []
         self._mods = ""
         self._steps = ""
-        self._count = 0
+        self._values: list[Tensor] = []
+        self._meanings: list[int] = []
+        """For each value, its own number, or that of the step that last changed it in place."""
 
     def record(self, name: str, mod: Mod) -> None:
-        self._steps, self._count = "", _ARGUMENTS[name]
-        result = self._operand(mod(*[_StandIn(self, number) for number in range(self._count)]))
+        self._steps, self._values, self._meanings = "", [], []
+        arguments = [self._stand_in(dtype) for dtype in _ARGUMENTS[name]]
+        with self:
+            returned = mod(*arguments)
+        result = self._operand(returned)
         self._mods += f"{name!r}: ([{self._steps}], {result}), "
 
     def text(self) -> str:
         return f"({_VERSION}, {{{self._mods}}})"
 
-    def step(self, kind: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> _StandIn:
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        if name == "__get__" or not _has_stand_in((*args, *kwargs.values())):
+            return func(*args, **kwargs)
+        if name == "__getitem__":
+            dtype, rest = args[0].dtype, args[0].shape[len(args[1]) if isinstance(args[1], tuple) else 1 :]
+        else:
+            example = func(*[_one(x) for x in args], **{key: _one(x) for key, x in kwargs.items()})
+            if not isinstance(example, Tensor):
+                raise TraceError(f"a mod cannot apply {name} to its arguments; for `if`, use torch.where")
+            dtype, rest = example.dtype, ()
+        if func is Tensor.where:
+            args = (args[1], args[0], *args[2:])
         named = "".join([f"{key!r}: {self._operand(value)}, " for key, value in kwargs.items()])
-        self._steps += f"({kind!r}, {name!r}, {self._operand(tuple(args))}, {{{named}}}), "
-        self._count += 1
-        return _StandIn(self, self._count - 1)
+        self._steps += f"({_IN_PLACE.get(name, name)!r}, {self._operand(args)}, {{{named}}}), "
+        result = self._stand_in(dtype, rest)
+        if name in _IN_PLACE and (changed := _position(args[0], self._values)) >= 0:
+            self._meanings[changed] = len(self._values) - 1
+            return args[0]
+        return result
+
+    def _stand_in(self, dtype: torch.dtype, rest: Sequence[int] = ()) -> Tensor:
+        """The next value. With `rest`, it is a part of a tensor that awaits more indices."""
+        number = len(self._values)
+        if rest:
+            value = torch.empty(rest, dtype=dtype, device="meta")
+        else:
+            fill = _TELLTALE if dtype.is_signed else 1
+            value = torch.full((number + 2,) + (1,) * (_RANK - 1), fill, dtype=dtype, device="cpu")
+        self._values.append(value)
+        self._meanings.append(number)
+        return value
 
     def _operand(self, value: Any) -> str:
-        if isinstance(value, _StandIn):
-            return f"('value', {value.number})"
         if isinstance(value, Tensor):
+            if (number := _position(value, self._values)) >= 0:
+                return f"('value', {self._meanings[number]})"
+            if value.is_meta:
+                raise TraceError(
+                    "a mod reads a meta tensor or a part of a tensor; give an index for each axis"
+                )
             checks.tensor(value, "a tensor that a mod reads")
-            for number, known in enumerate(self.tensors):
-                if known is value:
-                    return f"('tensor', {number})"
-            self.tensors.append(value)
-            return f"('tensor', {len(self.tensors) - 1})"
+            if _position(value, self.tensors) < 0:
+                self.tensors.append(value)
+            if value.ndim >= _RANK:
+                return f"('unseen', ({self._meanings[value.shape[0] - 2]}, {_position(value, self.tensors)}))"
+            return f"('tensor', {_position(value, self.tensors)})"
         if value is None or isinstance(value, (bool, str)):
             return f"('plain', {value!r})"
         if isinstance(value, (int, torch.SymInt)):  # It may be a size that is not known yet.
@@ -82,50 +140,22 @@ class Recording:
         raise TraceError(f"a compiled mod got a {type(value).__name__}; it may use numbers and torch tensors")
 
 
-class _StandIn:
-    """A number of a mod, or a tensor with some of its indices."""
-
-    shape = ()
-    ndim = 0
-    device = torch.device("cpu")
-
-    def __init__(self, recording: Recording, number: int) -> None:
-        self.recording, self.number = recording, number
-
-    @property
-    def dtype(self) -> _StandIn:
-        return self.recording.step("dtype", "", (self,), {})
-
-    def __getattr__(self, name: str) -> Mod:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return lambda *args, **kwargs: self.recording.step("method", name, (self, *args), kwargs)
-
-    def __getitem__(self, index: Any) -> _StandIn:
-        return self.recording.step("index", "", (self, index), {})
-
-    def __bool__(self) -> bool:
-        raise TraceError("a mod cannot branch on its arguments; use torch.where, and &, | and ~")
-
-    def __iter__(self) -> Any:
-        raise TraceError("a mod cannot loop over a value that depends on its arguments")
-
-    @classmethod
-    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> _StandIn:
-        kwargs, name = kwargs or {}, func.__name__
-        operands = [*args, *kwargs.values(), *(args[-1] if args and isinstance(args[-1], (tuple, list)) else ())]
-        recording = next(x.recording for x in operands if isinstance(x, _StandIn))
-        if func is Tensor.where:
-            args = (args[1], args[0], *args[2:])
-        return recording.step("index" if name in ("__getitem__", "getitem") else "function", name, args, kwargs)
+def _has_stand_in(value: Any) -> bool:
+    if isinstance(value, (tuple, list)):
+        return any([_has_stand_in(item) for item in value])  # noqa: C419  (TorchDynamo needs a list)
+    return isinstance(value, Tensor) and (value.ndim >= _RANK or value.is_meta)
 
 
-def _operator(name: str) -> Mod:
-    return lambda self, *other: self.recording.step("method", name, (self, *other), {})
+def _one(value: Any) -> Any:
+    """An operand from which torch can tell the type of a result."""
+    return torch.ones((), dtype=value.dtype, device="cpu") if isinstance(value, Tensor) else value
 
 
-for _name in _OPERATORS:
-    setattr(_StandIn, _name, _operator(_name))
+def _position(tensor: Tensor, tensors: list[Tensor]) -> int:
+    for number, known in enumerate(tensors):
+        if known is tensor:
+            return number
+    return -1
 
 
 def replay(text: str, tensors: Sequence[Tensor], integers: Sequence[int]) -> dict[str, Mod]:
@@ -144,12 +174,15 @@ def _parse(text: str) -> dict[str, Any]:
     return mods
 
 
-def _call(steps: Any, result: Any, tensors: Sequence[Tensor], integers: Sequence[int], *arguments: Any) -> Any:
+def _call(
+    steps: Any, result: Any, tensors: Sequence[Tensor], integers: Sequence[int], *arguments: Any
+) -> Any:
     values = list(arguments)
     readers: dict[str, Mod] = {
         "value": values.__getitem__,
         "tensor": tensors.__getitem__,
         "integer": integers.__getitem__,
+        "unseen": lambda which: _unseen(values[which[0]], tensors[which[1]]),
         "plain": lambda value: value,
         "float": float.fromhex,
         "dtype": lambda name: getattr(torch, name),
@@ -159,16 +192,24 @@ def _call(steps: Any, result: Any, tensors: Sequence[Tensor], integers: Sequence
     def read(operand: tuple[str, Any]) -> Any:
         return readers[operand[0]](operand[1])
 
-    for kind, name, operands, named in steps:
-        args, kwargs = read(operands), {key: read(operand) for key, operand in named.items()}
-        if kind == "index":
-            values.append((Table(args[0]) if isinstance(args[0], Tensor) else args[0])[args[1]])
-        elif kind == "dtype":
-            values.append(args[0].dtype)
-        elif kind == "function":
-            values.append(Traced.__torch_function__(types.SimpleNamespace(__name__=name), (), args, kwargs))
-        elif isinstance(args[0], Traced) and (name in _OPERATORS or not name.startswith("_")):
-            values.append(getattr(args[0], name)(*args[1:], **kwargs))
-        else:
-            raise TraceError(f"{name} was applied to a part of a tensor; give it an index for each axis")
+    for name, operands, named in steps:
+        values.append(_apply(name, read(operands), {key: read(operand) for key, operand in named.items()}))
     return read(result)
+
+
+def _unseen(operand: Any, result: Tensor) -> Any:
+    """An operation that was not recorded, from what it made of a stand-in."""
+    if not (result == -_TELLTALE).all():
+        raise TraceError("a compiled mod did something that cannot be recorded; use torch's own functions")
+    return abs(operand)
+
+
+def _apply(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Only what the tracer knows by this name is called, so the text cannot run other code."""
+    name = "__rtruediv__" if name == "__rdiv__" else name
+    if name == "__getitem__":
+        return (Table(args[0]) if isinstance(args[0], Tensor) else args[0])[args[1]]
+    is_method = name in _METHODS or (name.startswith("__r") and name[3:-2] in _OPERATORS)
+    if is_method and isinstance(args[0], Traced):
+        return getattr(args[0], name)(*args[1:], **kwargs)
+    return Traced.__torch_function__(types.SimpleNamespace(__name__=name), (), args, kwargs)

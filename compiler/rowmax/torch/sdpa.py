@@ -54,7 +54,9 @@ def scaled_dot_product_attention(
     heads_last = bool(0 < q.stride(1) < q.stride(2))
     right = 0 if is_causal else None
     if checks.is_observed(q, k, v, mask):
-        out: Tensor = library.attention(q, k, v, mask, None, None, right, offset, None, scale, None, heads_last)
+        out: Tensor = library.attention(
+            q, k, v, mask, None, None, right, offset, None, scale, None, heads_last
+        )
     else:
         scale = scale if scale is None else float(scale)
         out = calls.attend(q, k, v, mask, None, Band(None, right, offset), scale, None, heads_last)

@@ -58,7 +58,9 @@ def sharded_attention(
         everyone.share(k.shape[2], zlib.crc32(repr((*shared, sinks is None)).encode()))
     lengths, fingerprints = everyone.shared
     if len(set(fingerprints)) > 1:
-        raise ArgumentError("the ranks differ in their options, types or shapes; only the key length may differ")
+        raise ArgumentError(
+            "the ranks differ in their options, types or shapes; only the key length may differ"
+        )
     queries, keys = q.shape[2], sum(lengths)
     if causal is True:
         spec.require_same_length(queries, keys)

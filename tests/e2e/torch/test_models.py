@@ -1,0 +1,203 @@
+"""Small random models of many kinds, against attn_implementation="eager"."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+from transformers import masking_utils
+
+import rowmax.torch  # noqa: F401
+from rowmax import RowmaxError, toolchain
+from rowmax.torch import calls
+
+pytestmark = pytest.mark.filterwarnings("error:this model reads its attention mask")
+
+SIZES = {
+    "vocab_size": 97,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "initializer_range": 0.3,
+}
+DECODERS = {
+    "llama": {},
+    "mistral": {"sliding_window": 6},
+    "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "gpt_oss": {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "llama4_text": {"attention_chunk_size": 6, "intermediate_size_mlp": 32, "num_local_experts": 2},
+}
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+def pair(config, auto=hf.AutoModelForCausalLM):
+    """The same weights on rowmax and on eager attention."""
+    ours, eager = (
+        auto.from_config(copy.deepcopy(config), attn_implementation=name).eval()
+        for name in ("rowmax", "eager")
+    )
+    ours.load_state_dict(eager.state_dict())
+    return ours, eager
+
+
+def decoders(kind):
+    return pair(hf.AutoConfig.for_model(kind, **SIZES, **DECODERS[kind]))
+
+
+def batch(padding, length=11):
+    ids, mask = torch.randint(2, 97, (3, length)), torch.ones(3, length, dtype=torch.long)
+    for row, count in enumerate((0, 2, length - 3)):
+        mask[row, {"left": slice(count), "right": slice(length - count, None), None: slice(0)}[padding]] = 0
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=2e-4, atol=2e-4)
+
+
+def assert_same_generation(models, inputs, **options):
+    options |= {
+        "max_new_tokens": 8,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    actual, expected = (model.generate(**inputs, **options) for model in models)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert_close(actual.logits, expected.logits)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", [None, "left"])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_generation(kind, padding, cache):
+    models = decoders(kind)
+    for length in (4, 11):  # Shorter and longer than the window.
+        assert_same_generation(models, batch(padding, length), cache_implementation=cache)
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_right_padding(kind):
+    inputs = batch("right")
+    actual, expected = (model(**inputs).logits[inputs["attention_mask"] == 1] for model in decoders(kind))
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{"num_beams": 2}, {"prefill_chunk_size": 4}, {"use_cache": False}], ids=lambda o: min(o)
+)
+def test_other_ways_to_generate(options):
+    assert_same_generation(decoders("mistral"), batch("left"), **options)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_masks_are_structure_and_the_cache_is_read_in_place(cache, monkeypatch):
+    seen, attend = [], calls.attend
+    monkeypatch.setattr(calls, "attend", lambda *given: seen.append(given) or attend(*given))
+    model, before = decoders("gemma2")[0], toolchain.compile_count()
+    out = model.generate(
+        **batch("left"), max_new_tokens=5, cache_implementation=cache, return_dict_in_generate=True
+    )
+    assert toolchain.compile_count() - before <= 4  # Two kinds of layer, with and without padding in view.
+    assert {given[5][:2] for given in seen} == {(5, 0), (None, 0)}
+    assert all(mask is None or mask.shape[1:3] == (1, 1) for _, _, _, mask, *_ in seen)
+    assert all(k.shape[1] == 2 and softcap == 2.0 for _, k, *_, softcap, _ in seen)
+    assert seen[-1][1].data_ptr() == out.past_key_values.layers[-1].keys.data_ptr()
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_packed_sequences(kind):
+    ids, positions = torch.randint(97, (1, 14)), torch.cat([torch.arange(9), torch.arange(5)])[None]
+    ours, eager = decoders(kind)
+    packed = ours(ids, position_ids=positions, use_cache=False).logits
+    assert_close(packed, torch.cat([eager(ids[:, :9]).logits, eager(ids[:, 9:]).logits], 1))
+
+
+@pytest.mark.parametrize("overlay", ["or_mask_function", "and_mask_function"])
+@pytest.mark.parametrize("create", ["create_causal_mask", "create_sliding_window_causal_mask"])
+def test_overlays(create, overlay):
+    inputs, logits = batch("right"), []
+    for model in decoders("mistral"):
+        mask = getattr(masking_utils, create)(
+            model.config,
+            torch.empty(3, 11, 0),
+            inputs["attention_mask"],
+            None,
+            **{overlay: lambda b, h, q_idx, kv_idx: (q_idx + kv_idx) % 2 == 0},
+        )
+        logits.append(model(inputs["input_ids"], mask).logits[inputs["attention_mask"] == 1])
+    assert_close(*logits)
+
+
+def test_a_callers_own_4d_mask():
+    ids, keep = batch(None)["input_ids"], (torch.rand(3, 1, 11, 11) > 0.5) | torch.eye(11, dtype=torch.bool)
+    additive = torch.where(keep, 0.0, torch.finfo().min)
+    ours, eager = decoders("llama")
+    for mask in (keep, additive):
+        assert_close(ours(ids, mask).logits, eager(ids, additive).logits)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [hf.BertConfig(**SIZES), hf.ModernBertConfig(**SIZES, local_attention=4, cls_token_id=1, sep_token_id=2)],
+    ids=lambda config: config.model_type,
+)
+@pytest.mark.parametrize("padding", [None, "left", "right"])
+def test_encoders(config, padding):
+    inputs = batch(padding)
+    actual, expected = (
+        model(**inputs)[0][inputs["attention_mask"] == 1] for model in pair(config, hf.AutoModel)
+    )
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_cross_attention_and_position_bias(cache):
+    config = hf.T5Config(
+        vocab_size=97,
+        d_model=32,
+        d_kv=8,
+        d_ff=32,
+        num_layers=2,
+        num_heads=4,
+        decoder_start_token_id=0,
+        eos_token_id=None,
+    )
+    assert_same_generation(pair(config, hf.AutoModelForSeq2SeqLM), batch("right"), cache_implementation=cache)
+
+
+def test_a_model_with_its_own_attention_stays_right_and_says_so():
+    config = hf.BloomConfig(vocab_size=97, hidden_size=32, n_layer=1, n_head=4, initializer_range=0.3)
+    with pytest.warns(UserWarning, match="do not run on rowmax"):
+        assert_same_generation(pair(config), batch("left"))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", pytest.param("static", marks=pytest.mark.full)])
+def test_a_compiled_model_is_one_graph(cache):
+    ours, eager = decoders("gemma2")
+    ours.forward = torch.compile(ours.forward, fullgraph=True, backend="eager")
+    assert_same_generation((ours, eager), batch("left"), cache_implementation=cache)
+
+
+def test_what_is_not_supported_is_an_error():
+    model = pair(hf.LlamaConfig(**SIZES, attention_dropout=0.1))[0]
+    inputs = batch(None)
+    with pytest.raises(RowmaxError, match="output_attentions"):
+        model(**inputs, output_attentions=True)
+    with torch.enable_grad(), pytest.raises(RowmaxError, match=r"torch\.no_grad"):
+        model(**inputs)
+    with pytest.raises(RowmaxError, match=r"model\.eval"):
+        model.train()(**inputs)
+    with pytest.raises(RowmaxError, match="float64"):
+        model.eval().double()(**inputs)

@@ -1,0 +1,62 @@
+"""SmolLM2-135M in transformers, in f32: `attn_implementation="rowmax"` against "sdpa"."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache
+
+import rowmax.torch  # noqa: F401
+from benchmarks.harness import OURS, Bench, close_to, lowest
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = (512, 4096)
+CONTEXTS = (16, 128, 512, 1024, 2048, 4096, 8000)
+_TOLERANCE = 2e-3  # On logits that reach 30, after 30 layers.
+
+
+@functools.cache
+def _model() -> Any:
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+
+@torch.inference_mode()
+def _logits(implementation: str, tokens: torch.Tensor, cache: Any = None) -> Any:
+    """One forward pass, as `generate` makes it. Both contenders read the very same weights."""
+    model = _model()
+    model.config._attn_implementation = implementation
+    logits = model(tokens, cache=cache, logits_to_keep=1).logits
+    if cache is not None:
+        cache.crop(-1)
+    return logits
+
+
+def _filled_cache(length: int) -> Any:
+    config = _model().config
+    cache = DynamicCache(config=config)
+    for layer in range(config.num_hidden_layers):
+        cache.update(*torch.randn(2, 1, config.num_key_value_heads, length, config.head_dim), layer)
+    return cache
+
+
+def _speedup(bench: Bench, name: str, length: int, cache: Any = None) -> float:
+    tokens = torch.randint(_model().config.vocab_size, (1, length))
+    calls = {who: functools.partial(_logits, who, tokens, cache) for who in (OURS, "sdpa")}
+    return bench.case(name, calls, check=close_to(calls["sdpa"]().numpy(), _TOLERANCE)).speedup
+
+
+def run(bench: Bench) -> None:
+    torch.manual_seed(0)
+    for length in PROMPTS:
+        if bench.wants(name := f"SmolLM2 first token, prompt of {length}"):
+            speedup = _speedup(bench, name, length)
+            if length == 4096:
+                bench.goal("time to the first token after 4096, against sdpa", speedup, 1.25)
+    decoding = [
+        _speedup(bench, name, 1, _filled_cache(length))
+        for length in CONTEXTS
+        if bench.wants(name := f"SmolLM2 next token, context of {length}")
+    ]
+    bench.goal("decoding against sdpa, worst context length", lowest(decoding), 1.0)
