@@ -52,6 +52,8 @@ def _is_bf16(shape: Shape) -> bool:
 def prefill_tilings(shape: Shape, lanes: int, registers: int, pairs: bool) -> list[Tiling]:
     """Those that fit the stack, by their overhead per multiply-add, least first."""
     tiles = [(3, 4), (2, 4), (1, 8)] if registers <= 16 else [(4, 4), (3, 8), (2, 8), (1, 8)]
+    if lanes == 4:  # NEON multiplies by a lane, so each broadcast holds a register, and 3 x 8 would spill.
+        tiles = [tile for tile in tiles if tile != (3, 8)]
     candidates = [
         Tiling(rows, keys, panel * lanes, options=options)
         for panel, broadcasts in tiles
