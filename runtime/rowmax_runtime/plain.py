@@ -84,11 +84,16 @@ class CpuExecutor:
         views = [buffers.borrow(device, address_of(array), array.shape, array.dtype) for array in inputs]
         outputs = buffers.invoke(session.context, self._function, views, self._returned)
         arrays: list[Array] = []
-        for view, parameter in zip(outputs, self._returned, strict=True):
+        # All these are contiguous, so two overlap exactly if their spans do.
+        starts = np.array([*map(address_of, inputs), *[0] * len(outputs)], np.uint64)
+        ends = starts + np.array([*(array.nbytes for array in inputs), *[0] * len(outputs)], np.uint64)
+        for place, (view, parameter) in enumerate(zip(outputs, self._returned, strict=True), len(inputs)):
             array = buffers.mapped(device, view, parameter.dtype)
             # A function may return its argument, a constant, or one tensor twice.
             if len(arrays) < len(self._signature.results) and array.base is not None:
-                shared = any(np.may_share_memory(array, other) for other in inputs + arrays)
+                start = address_of(array)
+                shared = ((starts < start + array.nbytes) & (ends > start)).any()
+                starts[place], ends[place] = start, start + array.nbytes
                 array = array.copy() if shared or buffers.is_constant(view) else array
             arrays.append(array)
         return arrays

@@ -16,20 +16,24 @@ from rowmax.ir.value import Value, constant, maximum, minimum, select
 from rowmax.target import Target
 from rowmax.trace.expr import Expr
 
+KERNEL = "check_indices"
+
 
 def checked(
     target: Target, indices: Value, *tables: Value, ranges: Sequence[tuple[Expr, Expr]], message: str
 ) -> list[Value]:
     """The indices, or a failed call unless all lie in [low, high]. Several ranges go along the last axis.
 
-    The result is also clamped, so that no order of the dispatches can make a bad index be used.
+    The result is also clamped, so that what uses it may run before the verdict is read.
     """
     host = Emitter(sources=sources(tables))
     limits = [(host(low), host(high)) for low, high in ranges]
     shape = tensors.sizes(indices)
     flat = reshape(indices, [tensors.product(shape)])
+    for low, high in limits:
+        tensors.require((low <= high) | tensors.index(tensors.size(flat, 0)).eq(0), message)
     outputs = [tensors.empty(flat.dtype, tensors.sizes(flat)), tensors.filled(constant(0, I32), [1])]
-    with each_element(target, "check", tensors.size(flat, 0), outputs) as (kernel, position):
+    with each_element(target, KERNEL, tensors.size(flat, 0), outputs) as (kernel, position):
         low, high = limits[0]
         for n, (other_low, other_high) in enumerate(limits[1:], 1):
             is_nth = (position % len(limits)).eq(n)

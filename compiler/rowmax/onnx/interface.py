@@ -15,6 +15,8 @@ from rowmax.errors import LoadError, LoweringError
 from rowmax.onnx import sizes
 
 _VERSION = 1
+_EMPTY = "rowmax_empty"
+"""Stands for a static size of 0, on which IREE's compiler can crash."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def settle_interface(model: ir.Model) -> dict[str, Any]:
                 f"the model does not say how many axes its input {value.name!r} has; declare its shape"
             )
         dims = [_opaque(dim) for dim in declared["shape"]]
-        value.shape = ir.Shape(dims)
+        value.shape = ir.Shape([_EMPTY if dim == 0 else dim for dim in dims])
         arguments.append({**declared, "shape": dims})
     shown = {
         "version": _VERSION,

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager
 import onnx_ir as ir
 
 from rowmax.builders import heads
-from rowmax.ir import onnx_import, tensors
-from rowmax.ir.core import Op, create, producer
+from rowmax.ir import dispatches, onnx_import, tensors
+from rowmax.ir.core import Op
 from rowmax.ir.emit import Emitter
 from rowmax.ir.module import new_module
 from rowmax.ir.types import Type
@@ -87,19 +87,8 @@ def build_module(model: ir.Model, calls: Sequence[Call], target: Target) -> str:
         for op in onnx_import.operators(main, CALL):
             _lower_call(main, op, calls[int(op.get("torch.onnx.call"))], target, functions)
         Pipeline(target).run(module)
-        _separate_outputs(module)
+        dispatches.replace_empty_outputs(module)
         return module.text(locations=True)
-
-
-def _separate_outputs(module: Op) -> None:
-    """IREE would give one buffer to two outputs of a dispatch that start as equal empty tensors."""
-    for dispatch in module.find("flow.dispatch"):
-        for position, value in enumerate(dispatch.operands):
-            if (source := producer(value)) and source.name == "tensor.empty":
-                with dispatch.before():
-                    dispatch.set_operand(
-                        position, create("flow.tensor.alloca", source.operands, [value.type]).result
-                    )
 
 
 def _lower_call(main: Op, op: Op, call: Call, target: Target, functions: dict[Hashable, str]) -> None:

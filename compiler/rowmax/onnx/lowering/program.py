@@ -18,11 +18,15 @@ from rowmax.onnx.loader import MICROSOFT, describe
 from rowmax.onnx.lowering import attention, guards, layers
 from rowmax.onnx.lowering.calls import DOMAIN, Call, Lowering
 from rowmax.onnx.lowering.module import build_module, set_weights_aside
+from rowmax.onnx.lowering.ordering import order_checks
 from rowmax.onnx.lowering.products import LowerProducts
 from rowmax.target import Target
 from rowmax_runtime import container
 
-_FLAGS = (
+_TO_FLOW = (
+    "--compile-to=flow",
+    "--mlir-print-debuginfo",
+    "--iree-torch-emit-async-entry-points=false",
     "--iree-input-type=onnx",
     "--iree-input-demote-f64-to-f32=false",
     # Otherwise sizes that do not broadcast are taken on trust, and read out of bounds.
@@ -46,7 +50,10 @@ def compile_model(
         for result, value in zip(signature["results"], model.graph.outputs, strict=True)
     ]
     try:
-        sealed = toolchain.build(text, target, {**signature, "results": results}, extra_flags=_FLAGS)
+        flow = toolchain.compile_module(text, target, extra_flags=_TO_FLOW).decode()
+        text = order_checks(flow, [argument["shape"] for argument in signature["arguments"]])
+        described = {**signature, "results": results}
+        sealed = toolchain.build(text, target, described, extra_flags=["--compile-from=flow"])
     except CompileError as error:
         raise _name_the_node(error, nodes) from None
     return replace(container.unseal(sealed), weights=weights)

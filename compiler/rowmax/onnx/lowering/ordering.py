@@ -1,0 +1,88 @@
+"""Moving a model's checks out from between its dispatches, after IREE's flow phase.
+
+IREE ends a command buffer at every assertion. Left in place, they would make each dispatch a submission of
+its own, with its own allocation and a wake-up of the workers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rowmax.builders.indices import KERNEL
+from rowmax.ir.core import Op, position, producer, replace_uses, users
+from rowmax.ir.module import FUNCTIONS, parse_module, run_native
+from rowmax.ir.value import Value
+
+_ASSERT = "cf.assert"
+_SIZE = "hal.buffer_view.dim"
+
+
+def order_checks(text: str, shapes: Sequence[Sequence[int | str | None]]) -> str:
+    """`shapes` are those of the arguments, with one name for sizes that the caller must keep equal."""
+    with parse_module(text) as module:
+        for function in module.body.ops:
+            if function.name in FUNCTIONS and function.find("flow.dispatch"):
+                if function.get("sym_name").startswith("main"):
+                    _share_sizes(function, shapes)
+                run_native(function, "cse")
+                for block in function.blocks:
+                    _defer_index_checks(block.ops)
+                    _hoist_scalars(block.ops)
+        return module.text(locations=True)
+
+
+def _share_sizes(function: Op, shapes: Sequence[Sequence[int | str | None]]) -> None:
+    """One value for each named size, so that layers share their arithmetic and their temporary buffers.
+
+    Importing an argument still checks its shape, now against the shared size.
+    """
+    first: dict[object, Value] = {}
+    for op in function.body.ops:
+        if op.name == _SIZE and producer(op.operands[0]) is None:
+            name = shapes[position(op.operands[0])][op.get("index")]
+            if name in first:
+                replace_uses(op.result, first[name])
+            elif isinstance(name, str):
+                first[name] = op.result
+
+
+def _is_scalar(op: Op) -> bool:
+    return op.name in (_ASSERT, _SIZE) or (
+        op.name.startswith(("arith.", "affine.", "math.", "util.assume"))
+        and not any(value.type.container for value in (*op.operands, *op.results))
+    )
+
+
+def _defer_index_checks(ops: Sequence[Op]) -> None:
+    """Read the verdicts on indices last. The indices are clamped, so nothing needs to wait for them."""
+    for op in ops:
+        source = producer(op.operands[0]) if op.name == "flow.tensor.load" else None
+        while source and source.name == "flow.tensor.reshape":
+            source = producer(source.operands[0])
+        if (
+            source is None
+            or source.name != "flow.dispatch"
+            or f"@rowmax_{KERNEL}" not in str(source.get("entry_points"))
+        ):
+            continue
+        chain = [op]
+        for link in chain:
+            chain += [user for result in link.results for user in users(result) if user not in chain]
+        if all(_is_scalar(link) and link.parent == op.parent for link in chain[1:]):
+            for link in sorted(chain, key=ops.index):
+                link.move_before(ops[-1])
+
+
+def _hoist_scalars(ops: Sequence[Op]) -> None:
+    """Move arithmetic and assertions up, in their order, to the last value that was read from the device."""
+    front: Op | None = None  # The first op that scalar ones may pass.
+    passed: set[Op] = set()
+    for op in ops[:-1]:
+        if not _is_scalar(op):
+            front = front or op
+            passed.add(op)
+        elif any(producer(value) in passed for value in op.operands):
+            front = None
+            passed.clear()
+        elif front is not None:
+            op.move_before(front)

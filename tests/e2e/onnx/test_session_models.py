@@ -1,0 +1,75 @@
+"""Pretrained models give onnxruntime's outputs, for padded batches and several lengths from one compile."""
+
+import numpy as np
+import pytest
+from onnx_graphs import assert_close, session
+
+import rowmax_runtime
+from models import MODELS, decoder_feeds, generate, image_feeds, model_path, text_feeds
+from rowmax.errors import ArgumentError
+from rowmax.onnx import InferenceSession
+
+pytestmark = pytest.mark.filterwarnings("error:the attention .* runs unfused")
+
+EXPORTED = [name for name, model in MODELS.items() if model.opset]
+WHOLE = [pytest.param(name, MODELS[name].layers, marks=pytest.mark.full) for name in EXPORTED]
+PROMPT = [504, 3575, 282, 4649, 314]
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    return InferenceSession(model_path("minilm"))
+
+
+def test_minilm(minilm):
+    assert minilm.report.counts["mha"] == 6
+    peer = session(model_path("minilm"))
+    for lengths in ([1], [9, 4, 0], [150, 33]):
+        feeds = text_feeds(lengths)
+        assert_close(minilm.run(None, feeds), peer.run(None, feeds), 2e-5)
+    for ours, theirs in zip(
+        minilm.get_inputs() + minilm.get_outputs(), peer.get_inputs() + peer.get_outputs(), strict=True
+    ):
+        assert (ours.name, ours.type, ours.shape) == (theirs.name, theirs.type, theirs.shape)
+
+
+def test_weights_are_saved_with_the_model(minilm, tmp_path):
+    minilm.save(path := tmp_path / "minilm.vmfb")
+    feeds = text_feeds([6, 2])
+    (expected,) = minilm.run(None, feeds)
+    np.testing.assert_array_equal(rowmax_runtime.load(path)(**feeds), expected)
+    np.testing.assert_array_equal(InferenceSession(path).run(None, feeds)[0], expected)
+
+
+def test_tokens_and_lengths_that_the_model_has_no_rows_for(minilm):
+    feeds = text_feeds([4])
+    for token in (30522, -30523, 2**40):
+        with pytest.raises(ArgumentError, match="'input_ids' holds an index outside the 30522 entries"):
+            minilm.run(None, feeds | {"input_ids": np.full((1, 4), token)})
+    with pytest.raises(ArgumentError, match="broadcast"):
+        minilm.run(None, text_feeds([513]))
+    assert np.isfinite(minilm.run(None, feeds)[0]).all()
+
+
+@pytest.mark.parametrize(("name", "layers"), [*((name, 2) for name in EXPORTED), *WHOLE])
+def test_exported_models(name, layers):
+    path = model_path(name, layers)
+    ours, peer = InferenceSession(path), session(path)
+    assert ours.report.counts["mha"] == layers
+    # Thirty layers amplify rounding: one ulp in SmolLM2's cache moves onnxruntime's own logits by 6e-4.
+    tolerance = 2e-3 if layers == 30 else 2e-4
+    if MODELS[name].kind == "image":
+        for batch in (1, 2):
+            assert_close(ours.run(None, image_feeds(batch)), peer.run(None, image_feeds(batch)), tolerance)
+        return
+    for seq, past, padding in [(9, 0, (0, 4)), (1, 200, (3, 0, 150)), (70, 5, (0, 6)), (1, 0, (0,))]:
+        feeds = decoder_feeds(peer, seq, past, padding)
+        outputs = ours.run(None, feeds)
+        kept = [array.copy() for array in outputs]
+        ours.run(None, decoder_feeds(peer, seq, past, padding, seed=1))
+        assert_close(outputs, kept, 0)
+        assert_close(outputs, peer.run(None, feeds), tolerance)
+    with pytest.raises(ArgumentError, match="'attention_mask' holds an index outside"):
+        ours.run(None, decoder_feeds(peer, 3, 4) | {"attention_mask": np.ones((1, 3), np.int64)})
+    count = 32 if layers > 2 else 4
+    assert generate(ours, PROMPT, count) == generate(peer, PROMPT, count)

@@ -1,0 +1,119 @@
+"""Whole ONNX models with dynamic shapes, against onnxruntime and against stock IREE."""
+
+from __future__ import annotations
+
+import functools
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+import onnxruntime
+
+from benchmarks.harness import OURS, Bench, Case, close_to, geometric_mean, lowest
+from models import MODELS, decoder_feeds, image_feeds, model_path, text_feeds
+from models.feeds import Feeds
+from rowmax import toolchain
+from rowmax.onnx import InferenceSession
+from rowmax.target import Target
+from rowmax_runtime import devices
+
+PEER, STOCK = "onnxruntime", "stock IREE"
+SENTENCES = [(1, 32), (1, 128), (1, 512), (4, 64), (8, 32), (8, 128), (8, 512)]
+"""Batch sizes and lengths."""
+PROMPTS, CACHES = (32, 128, 512), (32, 256, 1024)
+_TOLERANCE = 2e-3
+
+
+class _Model:
+    """The contenders for one model, each made when a case first needs it."""
+
+    def __init__(self, bench: Bench, name: str) -> None:
+        self._bench, self._name = bench, name
+
+    @functools.cached_property
+    def peer(self) -> Any:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self._bench.threads
+        return onnxruntime.InferenceSession(str(model_path(self._name)), options)
+
+    @functools.cached_property
+    def _ours(self) -> InferenceSession:
+        return InferenceSession(model_path(self._name), progress=self._bench.progress)
+
+    @functools.cached_property
+    def _stock(self) -> Callable[[list[Any]], Any]:
+        self._bench.progress(f"compiling {self._name} with stock IREE")
+        return stock_iree(model_path(self._name), upgrade=MODELS[self._name].opset is None)
+
+    def time(self, name: str, make_feeds: Callable[..., Feeds]) -> list[Case]:
+        """The case, if it is wanted. `make_feeds` gets onnxruntime's session."""
+        if not self._bench.wants(name):
+            return []
+        feeds = make_feeds(self.peer)
+        calls = {OURS: lambda: self._ours.run(None, feeds)[0], PEER: lambda: self.peer.run(None, feeds)[0]}
+        calls[STOCK] = lambda: self._stock([feeds[entry.name] for entry in self.peer.get_inputs()])
+        case = self._bench.case(name, calls, check=close_to(calls[PEER](), _TOLERANCE))
+        return [case]
+
+
+def stock_iree(path: Path, *, upgrade: bool = False) -> Callable[[list[Any]], Any]:
+    """The model through IREE's own importer and compiler, as a function that gives its first output."""
+    with tempfile.TemporaryDirectory() as folder:
+        text, archive = Path(folder, "model.mlir"), Path(folder, "weights.irpa")
+        command = [sys.executable, "-m", "iree.compiler.tools.import_onnx", str(path), "-o", str(text)]
+        command += ["--externalize-params", "--save-params-to", str(archive)]
+        subprocess.run([*command, *(["--opset-version", "17"] if upgrade else [])], check=True)
+        vmfb = toolchain.compile_module(
+            text.read_text(), Target.parse("cpu"), extra_flags=["--iree-opt-level=O2"]
+        )
+        weights = rt.ParameterIndex()
+        weights.load(str(archive))
+        instance, device = rt.VmInstance(), devices.cpu(None)
+        module = rt.VmModule.copy_buffer(instance, vmfb)
+        provider = rt.create_io_parameters_module(instance, weights.create_provider(scope="model"))
+        context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, device), module])
+    name = next(name for name in module.function_names if "$" not in name and not name.startswith("__"))
+    function = rt.FunctionInvoker(context, device, module.lookup_function(name))
+
+    def call(inputs: list[Any]) -> Any:
+        outputs = function(*inputs)
+        return np.asarray(outputs[0] if isinstance(outputs, tuple) else outputs)
+
+    return call
+
+
+def run(bench: Bench) -> None:
+    model, sentences = _Model(bench, "minilm"), []
+    for batch, length in SENTENCES:
+        feeds = text_feeds([length] * batch)
+        sentences += model.time(f"MiniLM {batch} x {length}", lambda _, feeds=feeds: feeds)
+    everything = list(sentences)
+    decoders = {}
+    for name, label in (("smollm2-opset18", "SmolLM2"), ("distilgpt2", "distilgpt2")):
+        model, prefill, decode = _Model(bench, name), [], []
+        for length in PROMPTS:
+            prefill += model.time(f"{label} prefill {length}", functools.partial(decoder_feeds, seq=length))
+        for past in CACHES:
+            decode += model.time(
+                f"{label} decode after {past}", functools.partial(decoder_feeds, seq=1, past=past)
+            )
+        decoders[label] = prefill, decode
+        everything += prefill + decode
+    everything += _Model(bench, "vit").time("ViT 1 image", lambda _: image_feeds(1))
+
+    bench.goal("against stock IREE, worst case", lowest(_ratios(everything, STOCK)), 1.5)
+    bench.goal("MiniLM against onnxruntime, geometric mean", geometric_mean(_ratios(sentences, PEER)), 1.1)
+    bench.goal("MiniLM against onnxruntime, worst shape", lowest(_ratios(sentences, PEER)), 0.9)
+    for what, cases, limit in zip(("prefill", "decode"), decoders["SmolLM2"], (1.1, 1.3), strict=True):
+        bench.goal(
+            f"SmolLM2 {what} against onnxruntime, geometric mean", geometric_mean(_ratios(cases, PEER)), limit
+        )
+
+
+def _ratios(cases: list[Case], peer: str) -> list[float]:
+    return [case.seconds[peer] / case.seconds[OURS] for case in cases if peer in case.seconds]
