@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from support.arrays import assert_close, guarded, normal
 
+from rowmax.builders.gemm_gemm import gemm_gemm
 from rowmax.builders.linear import linear, pack_weights
 from rowmax.builders.signature import Operand, entry
+from rowmax.codegen.cpu.products import RegisterTile
 from rowmax.kernel import Kernel, from_builder
 from rowmax.target import Target
 from rowmax.trace.functions import PLAIN
@@ -68,3 +70,25 @@ def test_activations_are_accurate_everywhere(name, reference):
 def test_operands_that_do_not_fit_are_refused():
     with pytest.raises(ValueError, match="does not fit the product"):
         compile_linear(["rows"], normal((4, 6)), lambda p, b: p + b, [[5]])
+
+
+@pytest.mark.parametrize(
+    "tile", [RegisterTile(6, 4, 16), pytest.param(RegisterTile(6, 2, 4), marks=pytest.mark.full)]
+)
+def test_the_register_tiles_of_other_cpus(tile, monkeypatch):
+    """LLVM splits or widens the vectors for this machine, so their blocking runs anywhere."""
+    monkeypatch.setattr(RegisterTile, "of", lambda target: tile)
+    weight, up = normal((801, 333)) / 32, normal((333, 270), seed=1) / 16
+    packed = compile_linear(["rows"], weight, None)
+    shapes = [["rows", 801], weight.shape, up.shape]
+
+    def build():
+        arguments = [Operand(name, "float32", shape) for name, shape in zip("abc", shapes, strict=True)]
+        with entry(arguments, [Operand("y", "float32", ["rows", 270])]) as call:
+            call.results += gemm_gemm(*call.arguments.values())
+
+    chained = Kernel(from_builder(build), CPU)
+    for rows in (3, 200):
+        x = normal((rows, 801), seed=2)
+        assert_close(packed(x), x.astype(np.float64) @ weight)
+        assert_close(chained(*map(guarded, (x, weight, up))), x.astype(np.float64) @ weight @ up)
