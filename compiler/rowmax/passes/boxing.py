@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from rowmax.ir import tensors
-from rowmax.ir.attributes import Syntax
+from rowmax.ir.attributes import Syntax, segments
 from rowmax.ir.core import Op, create
 from rowmax.ir.module import Module
-from rowmax.ir.types import ELEMENTS, Type, tensor
+from rowmax.ir.types import ELEMENTS, Type, itemsize, tensor
 from rowmax.ir.value import Value, emit
 
 
@@ -23,7 +23,7 @@ def boxed(module: Module, function: Op) -> Op:
         tensors.function(name, types, {"sym_visibility": "public"}, dialect) as (given, results),
     ):
         operands = [
-            tensors.extract(new, []).to(old.dtype) if _is_scalar(old.type) else new
+            _unbox(new, old.dtype) if _is_scalar(old.type) else new
             for new, old in zip(given, arguments, strict=True)
         ]
         escaped = "".join(f"\\{byte:02X}" for byte in function.get("sym_name").encode())
@@ -39,6 +39,14 @@ def _is_scalar(type: Type) -> bool:
 
 def _box_type(type: Type) -> Type:
     return tensor("int64" if type.dtype == "index" else type.dtype, ()) if _is_scalar(type) else type
+
+
+def _unbox(box: Value, dtype: str) -> Value:
+    if box.type.is_float and itemsize(dtype) == 2:  # IREE's host code cannot load these whole.
+        halves = emit("flow.tensor.bitcast", [box], tensor("int8", (2,)), segments(1, 0, 0))
+        low, high = (tensors.extract(halves, [n]).to("int32", signed=False) for n in range(2))
+        return (low | high << 8).to("int16").bitcast(dtype)
+    return tensors.extract(box, []).to(dtype)
 
 
 def _box(value: Value) -> Value:

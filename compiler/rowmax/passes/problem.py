@@ -34,7 +34,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Problem:
-    """An attention as a batch of [rows, keys] matrices. Expressions are of the batch indices, ROW, KEY and COLUMN."""
+    """A batch of [rows, keys] matrices. Expressions are of the batch indices, ROW, KEY and COLUMN."""
 
     shape: Shape
     batch: dict[Expr, Expr]
