@@ -92,7 +92,8 @@ def _gpu_launch(target: Target, executable: Op, threads: int, usage: Usage | Non
     sizes = (re.search(r"<(\d+)xi8", op.result.dtype) for op in executable.find("memref.alloc"))
     shared = sum(int(size[1]) for size in sizes if size)
     intrinsics = [op.get("intrin") for op in executable.find("llvm.call_intrinsic")]
-    warps = usage and machine.limits.resident_warps(-(-threads // machine.lanes), usage.registers, shared)
+    own = -(-threads // machine.lanes)
+    warps = machine.limits.resident_warps(own, usage.registers, shared) if usage else None
     return {
         "threads": threads,
         "registers": usage and usage.registers,

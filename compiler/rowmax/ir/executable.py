@@ -32,7 +32,7 @@ def build(
                 count,
             )
         ):
-            # IREE skips a dispatch only if all three counts are 0, and GPU drivers refuse any other empty grid.
+            # IREE skips a dispatch only if all three counts are 0; GPU drivers refuse other empty grids.
             create("stream.return", [count, minimum(count, 1), minimum(count, 1)])
         inner = create("builtin.module", regions=1)
         create("stream.executable.end")

@@ -11,8 +11,8 @@ from rowmax.ir import gpu
 from rowmax.ir.control import loop, when
 from rowmax.ir.launch import Buffer
 from rowmax.ir.memory import Pointer, storage, widen
-from rowmax.ir.types import itemsize
-from rowmax.ir.value import Value, maximum, minimum, select
+from rowmax.ir.types import itemsize, vector
+from rowmax.ir.value import Value, from_lanes, maximum, minimum, select
 from rowmax.trace.expr import Expr
 
 
@@ -36,8 +36,16 @@ class Threads:
     ) -> Value:
         """A scalar combined over the lanes whose numbers differ only in these bits."""
         for distance in distances:
-            value = combine(value, self.machine.exchange(value, distance))
+            value = combine(value, self._exchange(value, distance))
         return value
+
+    def _exchange(self, value: Value, distance: int) -> Value:
+        if value.dtype != "int64":
+            return self.machine.exchange(value, distance)
+        words = gpu.reinterpret(value, vector("int32", 2))
+        return gpu.reinterpret(
+            from_lanes([self.machine.exchange(words[i], distance) for i in (0, 1)]), value.type
+        )
 
 
 class GpuEmitter(KernelEmitter):
@@ -91,4 +99,5 @@ class GpuEmitter(KernelEmitter):
             for warp in range(1, warps):
                 found = pick(found, (slots + warp).load())
             gpu.barrier()
+        found = threads.machine.uniform(found)
         return found.ne(0) if buffer.dtype == "bool" else found

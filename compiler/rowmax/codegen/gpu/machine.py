@@ -168,6 +168,10 @@ class Machine(abc.ABC):
         """The 32-bit scalar of the lane numbered `lane ^ distance`."""
         return gpu.shuffle_xor(value, distance, self.lanes)
 
+    def uniform(self, value: Value) -> Value:
+        """Tell the compiler that all lanes agree on a scalar, so that a branch on it does not diverge."""
+        return value
+
     def copy(self, source: Pointer, target: Pointer, size: int, valid: Value) -> None:
         """Start to copy `size` bytes to shared memory. Unless `valid`, read nothing and write zeros."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from rowmax.codegen.gpu.machine import Fragment, Instruction, Machine
 from rowmax.ir.memory import storage, widen
 from rowmax.ir.types import itemsize
-from rowmax.ir.value import Value, elementwise, minimum, select
+from rowmax.ir.value import Value, constant, elementwise, minimum, select
 
 _PLANES = 3
 _LARGEST = {"float8_e4m3fn": 448.0, "float8_e4m3fnuz": 240.0, "float16": 65504.0}
@@ -97,9 +97,13 @@ class Operands:
         return (bits & mask).eq(pattern)
 
     def multiply(self, held: Sequence[Fragment], streamed: Sequence[Fragment], acc: Fragment) -> Fragment:
+        if not self.is_split:
+            return self.instruction.multiply(held[0], streamed[0], acc)
+        # Matrix units may round their sums toward zero, and over a long chain that bias would show in f32.
+        sums: Fragment = [constant(0.0, row.type) for row in acc]
         for i, j in _terms(len(held), len(streamed)):
-            acc = self.instruction.multiply(held[i], streamed[j], acc)
-        return acc
+            sums = self.instruction.multiply(held[i], streamed[j], sums)
+        return [old + new for old, new in zip(acc, sums, strict=True)]
 
 
 def _terms(held: int, streamed: int) -> list[tuple[int, int]]:

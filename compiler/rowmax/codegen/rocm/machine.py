@@ -55,5 +55,8 @@ class Amd(Machine):
     def exchange(self, value: Value, distance: int) -> Value:
         return other_half(value) if (self.lanes, distance) == (32, 16) else super().exchange(value, distance)
 
+    def uniform(self, value: Value) -> Value:
+        return gpu.call("llvm.amdgcn.readfirstlane", [value], value.type)
+
     def pin_loads(self) -> None:
         intrinsic("llvm.amdgcn.sched.barrier", [constant(0, I32)])
