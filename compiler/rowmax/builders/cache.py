@@ -50,7 +50,7 @@ def build(
         checks.append({"kind": "pages", "of": "page_table", "lengths": "kv_lengths", **sizes})
     if is_scaled:
         arguments += [Operand(f"{name}_scale", "float32", [Dim("kv_heads", broadcast=True)]) for name in "kv"]
-    with entry(arguments, [], checks=checks, work=[*axes("tokens"), 8 * sum(widths)]) as call:
+    with entry(arguments, [], checks=checks, work=[*axes("tokens"), 2 * sum(widths)]) as call:
         call.results += append(
             target,
             [call["k_cache"], call["v_cache"]],

@@ -124,7 +124,7 @@ class _Portable:
         q = self._chunked(problem.q, problem.depth, repeat=problem.repeat, group=problem.group)
         k = self._chunked(problem.k, problem.depth, repeat=problem.repeat)
         v = self._chunked(problem.v, problem.width)
-        readers, queries, writers, between, whole = k, q, k, [], None
+        readers, queries, writers, between, whole = k, q, k, None, None
         if problem.decay is not None:
             per_key = [problem.depth] if w else []
             decay = self._chunked(problem.decay, *per_key)
@@ -135,17 +135,23 @@ class _Portable:
                 return pointwise(f"x{axes}{w}->x{axes}{w}", [sums], _exp)
 
             lead, whole = decayed("i", ("ti", operator.le)), decayed("", None)
-            between = [decayed("ij", ("jti", lambda j, t, i: (j < t) & (t <= i)))]
+            between = decayed("ij", ("jti", lambda j, t, i: (j < t) & (t <= i)))
             readers = pointwise(f"xid,xi{w}->xid", [k, lead], operator.mul)
             queries = pointwise(f"xgid,xi{w}->xgid", [q, lead], operator.mul)
             writers = pointwise(f"xjd,xj{w}->xjd", [k, decayed("j", ("jt", operator.lt))], operator.mul)
-        factor = f",xij{w}" * len(between)
-        scores = contract(f"xgid,xjd{factor}->xgij", [q, k, *between])
-        solver = None
-        if problem.beta is not None:
-            solver = self._solver(
-                contract(f"xid,xjd{factor}->xij", [k, k, *between]), self._chunked(problem.beta)
-            )
+
+        def score(rows: Value, axes: str) -> Value:
+            """Each row times each key, as that has decayed by then."""
+            if between is not None and w:
+                return contract(f"{axes}d,xjd,xijd->{axes}j", [rows, k, between])
+            # Apart, since IREE cannot distribute a long sum with a factor that is the same in every term.
+            products = contract(f"{axes}d,xjd->{axes}j", [rows, k])
+            if between is None:
+                return products
+            return pointwise(f"{axes}j,xij->{axes}j", [products, between], operator.mul)
+
+        scores = score(q, "xgi")
+        solver = None if problem.beta is None else self._solver(score(k, "xi"), self._chunked(problem.beta))
 
         def advance(first: Value, carried: list[Value]) -> list[Value]:
             def here(x: Value) -> Value:

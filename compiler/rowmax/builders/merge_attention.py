@@ -40,7 +40,7 @@ def build(target: Target, dtype: str, width: int, layout: str, parts: int | None
     outs = [Operand(f"out{suffix}", dtype, [*stacked, *shape]) for suffix in suffixes]
     lses = [Operand(f"lse{suffix}", "float32", [*stacked, *lse_shape]) for suffix in suffixes]
     results = [Operand("out", dtype, shape), Operand("lse", "float32", lse_shape)]
-    with entry([*outs, *lses], results, work=[parts or "parts", *shape, 8]) as call:
+    with entry([*outs, *lses], results, work=[parts or "parts", *shape, 2]) as call:
         given = _Parts([call[x.name] for x in outs], [call[x.name] for x in lses], parts is None, order)
         call.results += _on_cpu(target, given) if target.kind == "cpu" else _portable(given)
 

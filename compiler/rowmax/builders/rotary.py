@@ -34,7 +34,7 @@ def build(
     if ids:
         arguments.append(Operand("position_ids", ids[0], tokens[-ids[1] :]))
         checks.append({"kind": "indices", "of": "position_ids", "limit": "positions"})
-    with entry(arguments, [Operand("out", dtype, shape)], checks=checks, work=[*shape, 12]) as call:
+    with entry(arguments, [Operand("out", dtype, shape)], checks=checks, work=[*shape, 2]) as call:
         inputs = call["x"], call["cos"], call["sin"], call.arguments.get("position_ids")
         call.results += [rotate(target, *inputs, interleaved=interleaved, num_heads=num_heads, layout=layout)]
 

@@ -59,6 +59,7 @@ def test_every_length(target, per_key):
         full("cpu", "gated_delta", (2, 1, 1), (576, 576), True, "float32", True),
         full("cpu:x86-64-v2", "gated_delta", (2, 1, 1), (20, 27), True, "float32", True),
         full(ROCM, "gated_delta", (1, 1, 2), (64, 64), True, "bfloat16", True),
+        full(CUDA, "gated_delta", (1, 1, 2), (128, 128), False, "float16", True),
         full(ROCM, "delta", (1, 1, 3), (1, 1), False, "float32", True),
         full(CUDA, "linear", (6, 1, 1), (16, 16), False, "float32", False),
     ],

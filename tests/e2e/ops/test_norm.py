@@ -22,7 +22,7 @@ def check(target, arrays, **options):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_layer_norm(target):
-    for rows in [(2, 5), (1, 1), (0, 3), (2, 0)] + [(3, 171)] * (target == "cpu"):
+    for rows in [(2, 5), (1, 1), (0, 3), (2, 0)] + [(3, 171), (5, 1999)] * (target == "cpu"):
         check(target, {name: guarded(array) for name, array in inputs(*rows).items()})
 
 

@@ -24,7 +24,7 @@ def check(target, arrays, **options):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_partial_rotation_by_position(target):
-    for batch, heads, length in [(2, 3, 5), (1, 1, 1), (2, 2, 0)] + [(2, 5, 333)] * (target == "cpu"):
+    for batch, heads, length in [(2, 3, 5), (1, 1, 1), (2, 2, 0)] + [(2, 5, 1333)] * (target == "cpu"):
         for ids in ((batch, length), (1, length)):
             check(target, inputs((batch, heads, length, 45), (50, 19), ids))
 
