@@ -106,7 +106,7 @@ OPTIONS: dict[str, Callable[[Draw], dict[str, Any]]] = {
     "prefix_lm": lambda d: {"mask_mod": mods.prefix_lm(d.lengths(d.shape.k2))},
     "documents": lambda d: {"mask_mod": d.documents()},
     "neighbourhood": lambda d: {"mask_mod": mods.neighbourhood_2d((128, 8), 3)},
-    "scaled_cache": lambda d: {"k_scale": np.float32([0.5]), "v_scale": np.float32([0.75])},
+    "scaled_cache": lambda d: {"k_scale": 0.5, "v_scale": 0.75},
     "kv_lengths": lambda d: {"kv_lengths": d.lengths(d.shape.k2), "causal": "bottom_right"},
     "paged": lambda d: {"kv_lengths": d.lengths(d.shape.k2), "causal": "bottom_right"},
     "varlen": lambda d: {"causal": "bottom_right"},

@@ -2,11 +2,11 @@
 
 import json
 
-import generate_e2e_attention_tests as generator
 import numpy as np
 import pytest
 from support.executors import EMULATED, executor, full
 
+import generate_e2e_attention_tests as generator
 import rowmax
 from rowmax.cli import tensor_files
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.arrays import assert_close, guarded, normal, qkv
+from support.executors import EMULATED, executor, full
 from torch.nn import functional
 from torch.nn.attention.flex_attention import and_masks, flex_attention, or_masks
 
@@ -42,7 +43,7 @@ INTEGERS = np.int64([0, 1, 2, 3, 7, 31, 32, 63, 64, 2**31 - 1, 2**31, 2**32 + 5,
 INTEGERS = np.concatenate([INTEGERS, -INTEGERS[1:], [-(2**63)]])
 
 
-def computed(functions, *arguments):
+def computed(functions, *arguments, on="cpu"):
     """Each function of the arguments, by a kernel: with one key, the log-sum-exp is the score."""
     tables = [rowmax.table(guarded(argument.ravel())) for argument in np.broadcast_arrays(*arguments)]
 
@@ -52,12 +53,13 @@ def computed(functions, *arguments):
         # An infinite score would give NaN.
         return np.clip(score, -np.finfo(np.float32).max, np.finfo(np.float32).max)
 
-    q = np.zeros((1, len(functions), len(tables[0]), 1), np.float32)
-    return rowmax.attention(q, q[:, :, :1], q[:, :, :1], score_mod=score_mod, return_lse=True)[1][0]
+    on = executor(on)
+    q = np.zeros((1, len(functions), len(tables[0]), 1), on.dtype)
+    return on.attention(q, q[:, :, :1], q[:, :, :1], score_mod=score_mod, return_lse=True)[1][0]
 
 
-def assert_functions(functions, *arguments, atol=1e-37):
-    results = computed(list(functions.values()), *arguments)
+def assert_functions(functions, *arguments, atol=1e-37, on="cpu"):
+    results = computed(list(functions.values()), *arguments, on=on)
     wide = [torch.tensor(x.ravel(), dtype=torch.float64) for x in np.broadcast_arrays(*arguments)]
     for (name, function), result in zip(functions.items(), results, strict=True):
         expected = function(*wide).float().nan_to_num(math.nan).numpy()
@@ -81,6 +83,13 @@ def test_functions_to_an_absolute_error():
 def test_functions_of_two_floats():
     functions = {name: getattr(torch, name) for name in ("pow", "hypot", "minimum", "maximum", "lt", "ne")}
     assert_functions(functions, FLOATS[:, None], FLOATS)
+
+
+@pytest.mark.parametrize("target", ["gpu", *full(*EMULATED, "cpu:x86-64")])
+def test_functions_on_other_targets(target):
+    names = ("exp", "exp2", "log", "log2", "tanh", "erf", "sin", "floor", "round")
+    functions = {name: getattr(torch, name) for name in names} | {"pow": lambda x: x ** (x * 0 + 3)}
+    assert_functions(functions, FLOATS, atol=3e-7, on=target)
 
 
 def test_powers_of_two_are_exact():
