@@ -2,7 +2,7 @@
 
 The direct function takes one unused buffer for each tensor (arguments, then results), the address of the
 table, and every dynamic size of every argument. The table holds, for each tensor, its address and the byte
-strides of all its axes but the last, as int64.
+strides of all its axes but the last, as int64. The two words before it are a `Team`, or zeros.
 """
 
 import functools
@@ -38,17 +38,28 @@ class Plan(NamedTuple):
     idle: bool  # There is nothing to write.
 
 
+class Team(NamedTuple):
+    """OpenMP threads of the caller's. A kernel that was not compiled to join them runs on one thread."""
+
+    parallel: int  # The address of GOMP_parallel.
+    size: int
+
+
+Threads = Team | int | None
+
+
 class _Session(devices.Session):
     """A context and its call frame, which stays filled in while the plan stays the same."""
 
-    def __init__(self, program: devices.Program, threads: int | None, tensors: int, words: int) -> None:
-        super().__init__(program, devices.cpu, threads)
+    def __init__(self, program: devices.Program, threads: Threads, tensors: int, words: int) -> None:
+        super().__init__(program, devices.cpu, 1 if isinstance(threads, Team) else threads)
         allocate = self.device.allocator.allocate_buffer
         self.placeholders = [
             allocate(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, _PLACEHOLDER_BYTES).ref
             for _ in range(tensors)
         ]
-        self.storage = np.zeros(words, np.int64)
+        team = threads if isinstance(threads, Team) else Team(0, 0)
+        self.storage = np.array([*team, *[0] * words], np.int64)[len(team) :]
         self.raw = self.storage.data.cast("B")
         self.table = self.raw.cast("Q")
         self.inputs: Any = None
@@ -81,10 +92,10 @@ class DirectEntry:
             words += max(len(tensor.dims), 1)
         self._pack = struct.Struct(f"{words}q").pack
         self._session = functools.partial(_Session, program, tensors=len(self._slots), words=words)
-        self._pools: dict[int | None, devices.Pool[_Session]] = {}
+        self._pools: dict[Threads, devices.Pool[_Session]] = {}
         self._add_pool(1).idle.append(self._session(1))  # So that `load` meets any failure.
 
-    def _add_pool(self, threads: int | None) -> devices.Pool[_Session]:
+    def _add_pool(self, threads: Threads) -> devices.Pool[_Session]:
         pool = devices.Pool(functools.partial(self._session, threads), threads is None)
         return self._pools.setdefault(threads, pool)
 
@@ -195,7 +206,7 @@ class DirectEntry:
         self.launch(plan, map(address_of, arrays + results), plan.threads)
         return results
 
-    def launch(self, plan: Plan, addresses: Iterable[int], threads: int | None) -> None:
+    def launch(self, plan: Plan, addresses: Iterable[int], threads: Threads) -> None:
         """Run a plan on the arguments and results at these addresses. Nothing is checked."""
         if plan.idle:
             return

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rowmax.api.attention import prepare
-from rowmax.kernel import Kernel
 from rowmax.mods import and_masks
 from rowmax.torch import threads
 from rowmax.trace.table import table
 from rowmax_runtime.arrays import Array, address_of, as_numpy
 from rowmax_runtime.direct import DirectEntry, Plan
-from rowmax_runtime.kernel import load_direct
 
 _MAX_REPEATS = 64
 
@@ -102,15 +99,10 @@ def _run(
     operands = _place(as_numpy(q, "query"), as_numpy(k, "key"), as_numpy(v, "value"), band, options)
     request, operands = prepare("dense", operands, **options)
     result = as_numpy(out, "out")
-    entry = _entry(request.kernel or request.compile(operands, result))
+    entry = threads.entry_for(request.spec, request.mods)
     plan, arrays = entry.prepare(operands, result)
     threads.launch(entry, plan, list(map(address_of, arrays)))
     return entry, plan, arrays
-
-
-@functools.lru_cache(maxsize=256)
-def _entry(kernel: Kernel) -> DirectEntry:
-    return load_direct(kernel.to_bytes())
 
 
 def _place(q: Array, k: Array, v: Array, band: Band, options: dict[str, Any]) -> tuple[Array, ...]:

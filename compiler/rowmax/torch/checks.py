@@ -24,7 +24,7 @@ def tensor(value: Any, name: str) -> None:
         raise ArgumentTypeError(f"{name} is a {type(value).__name__}; it must be a torch tensor")
     if value.is_nested or value.layout != torch.strided:
         raise ArgumentTypeError(
-            f"{name} is a nested or sparse tensor; it must be dense (rowmax.varlen_attention takes packed ones)"
+            f"{name} is a nested or sparse tensor; it must be dense, or packed for rowmax.varlen_attention"
         )
     if not (value.is_cpu or value.is_meta):
         raise ArgumentError(
@@ -40,7 +40,7 @@ def no_gradient(value: Tensor, name: str) -> None:
             f"{name} requires grad, but rowmax computes no gradients yet; "
             "run under torch.no_grad() or torch.inference_mode()"
         )
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:  # type: ignore[no-untyped-call]
         raise ArgumentError(f"{name} has a forward-mode gradient, but rowmax computes no gradients yet")
 
 

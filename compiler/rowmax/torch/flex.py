@@ -71,8 +71,8 @@ def _attend(
     return library.flex_attention(q, k, v, *captured, scale, heads_last, lse)  # type: ignore[no-any-return]
 
 
-_is_observed: Any = torch.compiler.disable(checks.is_observed)
-_attend_now: Any = torch.compiler.disable(calls.attend_with)
+_untraced: Any = torch.compiler.disable
+_is_observed, _attend_now = _untraced(checks.is_observed), _untraced(calls.attend_with)
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> None:

@@ -38,7 +38,7 @@ def attention(
     output_attentions: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface: [B, H, L, D] in, with the cache's own heads, and [B, L, H, D] out."""
+    """transformers' attention interface: [B, H, L, D] in, with the cache's own heads; [B, L, H, D] out."""
     checks.no_dropout(dropout, "the attention dropout", "call model.eval()")
     if output_attentions:
         raise ArgumentError(f"output_attentions is set, but rowmax never forms the weights; {_USE_EAGER}")

@@ -44,7 +44,7 @@ class ModelMask:
         if self.dense is None:
             if not torch.compiler.is_compiling():
                 warnings.warn(
-                    "this model reads its attention mask as a dense tensor, so rowmax cannot use its structure. "
+                    "this model reads its attention mask as a tensor, so rowmax cannot use its structure. "
                     "Layers that do not call transformers' attention interface do not run on rowmax at all.",
                     stacklevel=1,
                 )

@@ -98,7 +98,7 @@ def _common(*sizes: int) -> int:
     common = 1
     for size in sizes:
         if size != 1:
-            common = size if common == 1 or common == size else -1  # noqa: SIM109  (sizes may be symbols)
+            common = size if common == 1 or common == size else -1
     return common
 
 

@@ -1,49 +1,67 @@
-"""Sharing the cores with torch.
+"""Kernels that run on torch's own threads.
 
-After each parallel op torch's OpenMP workers spin for milliseconds, and would halve the speed of ours.
-So a short call stays on the calling thread, and during a long one torch's workers are put to sleep.
+After each parallel op torch's OpenMP workers spin for milliseconds, and would take the cores from any
+other pool. So our workgroups run on those very workers, which are awake and start at once. Where that
+cannot be done, as many of IREE's workers run them.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
+import platform
 import sys
 from collections.abc import Iterable
 
 import torch
 
+from rowmax import toolchain
+from rowmax.builders import attention
+from rowmax.builders.variant import Mods
+from rowmax.ir.module import new_module
+from rowmax.passes.entries import publish_signature
+from rowmax.passes.pipeline import Pipeline
+from rowmax.passes.team import JoinTeam
+from rowmax.spec import AttentionSpec
+from rowmax.target import Target
 from rowmax_runtime.devices import MAX_THREADS
-from rowmax_runtime.direct import DirectEntry, Plan
+from rowmax_runtime.direct import DirectEntry, Plan, Team
+from rowmax_runtime.kernel import load_direct
 
-# Waking our workers and then torch's takes about as long as this much of a plan's cost.
-_INLINE_COST = 8 << 20
-_Semaphore = ctypes.c_int64 * 8  # Room for a sem_t on every Linux.
+_INLINE_COST = 1 << 19  # In a plan's units, about what a parallel region costs.
 
 
-def _find_openmp() -> ctypes.CDLL | None:
-    """The OpenMP runtime and the C library that torch is linked to, whatever their files are called."""
-    if sys.platform != "linux" or not torch.backends.openmp.is_available():
+def _find_parallel() -> int | None:
+    """The address of GOMP_parallel in the OpenMP runtime that torch is linked to, whatever its name."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return None
-    library = ctypes.CDLL(torch._C.__file__)
-    needed = ("GOMP_parallel_start", "GOMP_parallel_end", "sem_init", "sem_wait", "sem_post")
-    return library if all(hasattr(library, name) for name in needed) else None
+    if "ATen parallel backend: OpenMP" not in torch.__config__.parallel_info():
+        return None
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
 
 
-_openmp = _find_openmp()
+_parallel = _find_parallel()
+_team = functools.cache(Team)
+
+
+@functools.lru_cache(maxsize=256)
+def entry_for(spec: AttentionSpec, mods: Mods) -> DirectEntry:
+    target = Target.parse("cpu")
+    with new_module() as module:
+        attention.build(spec, mods, {})
+        Pipeline(target).run(module)
+        if _parallel is not None:
+            JoinTeam().run(module)
+        signature, text = publish_signature(module), module.text()
+    return load_direct(toolchain.build(text, target, signature, {}))
 
 
 def launch(entry: DirectEntry, plan: Plan, addresses: Iterable[int]) -> None:
     """Run a kernel on at most `torch.get_num_threads()` threads."""
-    if plan.cost <= _INLINE_COST or (threads := torch.get_num_threads()) == 1:
-        return entry.launch(plan, addresses, 1)
-    if _openmp is None:
-        return entry.launch(plan, addresses, min(threads, MAX_THREADS))
-    # A parallel region in which each of torch's workers only waits. The caller's share is the kernel.
-    semaphore = _Semaphore()
-    _openmp.sem_init(semaphore, 0, 0)
-    try:
-        _openmp.GOMP_parallel_start(_openmp.sem_wait, semaphore, threads)
-        entry.launch(plan, addresses, min(threads, MAX_THREADS))
-    finally:
-        # One expression of C calls, so that a KeyboardInterrupt cannot leave the region open.
-        [*map(_openmp.sem_post, [semaphore] * (threads - 1)), *map(_openmp.GOMP_parallel_end, [None])]
+    if plan.cost <= _INLINE_COST or (count := torch.get_num_threads()) == 1:
+        entry.launch(plan, addresses, 1)
+    elif _parallel is not None:
+        entry.launch(plan, addresses, _team(_parallel, count))
+    else:
+        entry.launch(plan, addresses, plan.threads or min(count, MAX_THREADS))

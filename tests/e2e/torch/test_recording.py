@@ -21,7 +21,7 @@ def augmented(s, b, h, i, j, n):
 MODS = {
     "arithmetic": lambda s, b, h, i, j, n: (s + 1) * 0.5 - s / 3 + i // 2 - j % n + s**2 + -s + abs(s),
     "reflected": lambda s, b, h, i, j, n: (1 - s) / (2 / s) + 7 // (i + 1) - n % (j + 1) * 2.0**s + (n - i),
-    "comparisons": lambda s, b, h, i, j, n: torch.where((i < n) & (n >= j) | ~(j == 3) ^ (4 > i), s, 0.0),
+    "comparisons": lambda s, b, h, i, j, n: torch.where((i < n) & (n >= j) | ~(j == 3) ^ (n + 1 > i), s, 0.0),
     "methods": lambda s, b, h, i, j, n: s.where(i != j, (i - j).abs().float()).clamp(min=-1.0).tanh(),
     "types": lambda s, b, h, i, j, n: (
         (s * 3).to((i + j).dtype) + (i > j).to(s.device, s.dtype) + b.new_ones(())
