@@ -41,18 +41,29 @@ def identity(target: Target, x: Value) -> list[Value]:
 
 def function(target: Target, *operands: Value, name: str) -> list[Value]:
     """One of the FUNCTIONS that IREE gets wrong, of operands that broadcast."""
-    shapes = [tensors.sizes(x) for x in operands]
-    rank = max(map(len, shapes))
-    padded = [[1] * (rank - len(shape)) + shape for shape in shapes]
-    shape = [functools.reduce(_broadcast, column) for column in zip(*padded, strict=True)]
+    shape = _common_shape(operands)
     out = tensors.empty(operands[0].dtype, shape)
-    with each_element(target, name, tensors.product(shape), [out]) as (kernel, rest):
-        index: list[Value] = []
-        for size in reversed(shape):
-            divisor = maximum(as_value(size).to("int64"), 1)
-            index, rest = [rest % divisor, *index], rest // divisor
+    with each_element(target, name, tensors.product(shape), [out]) as (kernel, position):
+        index = _unflatten(position, shape)
         args = [Buffer.of(x).at(*broadcast_indices(x, index)).load().to("float32") for x in operands]
         Buffer.of(kernel.outputs[0]).at(*index).store(FUNCTIONS[name](*args))
+    return kernel.results
+
+
+def stretch(target: Target, x: Value, *others: Value) -> list[Value]:
+    """x with each dynamic axis at the size that broadcasting gives it. IREE stretches only static ones."""
+    common = _common_shape([x, *others])[-len(x.type.shape) :]
+    *leading, last = shape = [size or full for size, full in zip(x.type.shape, common, strict=True)]
+    out, width = tensors.empty(x.dtype, shape), as_value(last).to("int64")
+    step = as_value(tensors.size(x, len(leading))).to("int64").ne(1).to("int64")
+    with each_element(target, "stretch", tensors.product(leading), [out], 128) as (kernel, position):
+        index = _unflatten(position, leading)
+        source, row = (
+            Buffer.of(x).at(*broadcast_indices(x, [*index, 0])[:-1]),
+            Buffer.of(kernel.outputs[0]).at(*index),
+        )
+        for column in each(0, width):
+            (row + column).store_bits((source + column * step).load_bits())
     return kernel.results
 
 
@@ -72,6 +83,21 @@ def harden(target: Target, mask: Value) -> list[Value]:
             element = (source + key).load()
             (result + key).store(select(element <= limit, -math.inf, element))
     return [reshape(kernel.results[0], shape)]
+
+
+def _unflatten(position: Value, shape: Sequence[Integer]) -> list[Value]:
+    index: list[Value] = []
+    for size in reversed(shape):
+        divisor = maximum(as_value(size).to("int64"), 1)
+        index, position = [position % divisor, *index], position // divisor
+    return index
+
+
+def _common_shape(operands: Sequence[Value]) -> list[Integer]:
+    shapes = [tensors.sizes(x) for x in operands]
+    rank = max(map(len, shapes))
+    padded = [[1] * (rank - len(shape)) + shape for shape in shapes]
+    return [functools.reduce(_broadcast, column) for column in zip(*padded, strict=True)]
 
 
 def _broadcast(a: Integer, b: Integer) -> Integer:

@@ -207,7 +207,7 @@ def read_group_query(ed: Editor, node: ir.Node) -> GroupQuery:
             ids = ed.op(
                 "Where",
                 first,
-                ed.op("Add", ed.op("Slice", ed.op("Reshape", positions, [-1]), [0], [1]), own),
+                ed.op("Add", ed.op("Gather", ed.op("Reshape", positions, [-1]), [0]), own),
                 positions,
             )
         caches = [_needed(node, cos, "cos_cache"), _needed(node, sin, "sin_cache"), ids]

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from rowmax.errors import LoweringError
 from rowmax.onnx.contrib import standardize
 from rowmax.onnx.editor import Editor
+from rowmax.onnx.facts import subgraphs
 from rowmax.onnx.loader import describe, inline_functions, schema_of
 from rowmax.onnx.rules.matching import is_op, operand, optional
 
@@ -43,6 +44,7 @@ def _call_definition(ed: Editor, node: ir.Node) -> bool:
     schema = schema_of(node, ed.model.opset_imports)
     if schema is None or (node.domain, node.op_type) not in _DEFINED_BY_FUNCTIONS:
         return False
+    captured = _plain_names(ed, node)
     types = []
     for value in node.inputs:
         if value is not None and (value.dtype is None or ed.facts.shape(value) is None):
@@ -64,6 +66,8 @@ def _call_definition(ed: Editor, node: ir.Node) -> bool:
     computed = {name for step in proto.node for name in step.output}
     kept = [n for n, value in enumerate(node.outputs) if value.name and proto.output[n] in computed]
     proto.output[:] = [proto.output[n] for n in kept]
+    inputs = [*node.inputs, *[None] * (len(proto.input) - len(node.inputs)), *captured]
+    proto.input.extend(str(value.name) for value in captured)
     function = ir.serde.deserialize_function(proto)
     ed.model.functions[function.identifier()] = function
     defaults = {
@@ -79,10 +83,29 @@ def _call_definition(ed: Editor, node: ir.Node) -> bool:
     }
     for name in attributes:
         function.attributes.setdefault(name, ir.Attr(name, ir.AttributeType.UNDEFINED, None))
-    call = ed.node(function.name, node.inputs, attributes, outputs=len(kept), domain=_DOMAIN)
+    call = ed.node(function.name, inputs, attributes, outputs=len(kept), domain=_DOMAIN)
     for n, new in zip(kept, call.outputs, strict=True):
         ed.replace(node.outputs[n], new)
     return True
+
+
+def _plain_names(ed: Editor, node: ir.Node) -> list[ir.Value]:
+    """Rename what a node's subgraphs use, since onnx pastes the names into text. Returns what they capture."""
+    captured: dict[ir.Value, ir.Value] = {}
+    for graph in subgraphs(node):
+        own = [
+            *graph.inputs,
+            *graph.initializers.values(),
+            *(x for n in graph.all_nodes() for x in n.outputs),
+        ]
+        for value in own:
+            value.name = value.name and ed.fresh("inner")
+        for inner in graph:
+            for index, value in enumerate(inner.inputs):
+                if value is not None and value.graph is not graph:
+                    captured.setdefault(value, ed.op("Identity", value))
+                    inner.replace_input_with(index, captured[value])
+    return list(captured.values())
 
 
 def _expand_scatter(ed: Editor, node: ir.Node) -> bool:

@@ -34,7 +34,8 @@ def test_outputs_by_name(ours):
     feeds = random_feeds(layer())
     assert_close(ours.run(None, feeds), session(layer()).run(None, feeds))
     assert_close(ours.run(["z", "y"], feeds), session(layer()).run(["z", "y"], feeds))
-    assert [(x.name, x.type, x.shape) for x in ours.get_inputs()][0] == (
+    first = ours.get_inputs()[0]
+    assert (first.name, first.type, first.shape) == (
         "x",
         "tensor(float)",
         ["B", "S", 512],
@@ -136,10 +137,11 @@ def test_products_keep_the_values_that_have_other_users():
             p = MatMul(x, w) a = Add(p, b) c = Tanh(a)
             u = MatMul(x, w) t = Transpose(v) n = MatMul(x, t) s = Sigmoid(u) d = Mul(s, n) e = Sub(d, u)
             g = Gemm<alpha=0.5, beta=2.0, transB=1>(row, v, b)
-            cube = Pow(x, three) angle = Mul(x, far) sine = Sin(angle) odd = Pow(x, five) h = Sum(cube, sine, odd)
+            cube = Pow(x, three) angle = Mul(x, far) sine = Sin(angle)
+            odd = Pow(x, five) h = Sum(cube, sine, odd)
         }}""",
         w=noise(8, 19),
-        v=noise(19, 8, seed=1),
+        v=np.round(noise(19, 8, seed=1) * 16) / 16,  # It fits bf16, and is stored so.
         b=noise(19),
         three=3.0,
         five=5.0,
@@ -148,6 +150,18 @@ def test_products_keep_the_values_that_have_other_users():
     ours = InferenceSession(model)
     for feeds in (random_feeds(model), random_feeds(model, B=1, S=1)):
         assert_close(ours.run(None, feeds), session(model).run(None, feeds))
+
+
+def test_dynamic_axes_of_size_one_broadcast():
+    model = parse(
+        "g (float[B,S] x, float[R,C] y, bool[C] c) => (float[?,?] z) { s = Add(x, y) z = Where(c, s, x) }"
+    )
+    ours = InferenceSession(model)
+    for sizes in ({"R": 2, "C": 5}, {"R": 1, "C": 1}, {"B": 1, "R": 300, "C": 1}):
+        feeds = random_feeds(model, **sizes)
+        assert_close(ours.run(None, feeds), session(model).run(None, feeds))
+    with pytest.raises(ArgumentError, match=r"Add node .* 'x' .* do not broadcast"):
+        ours.run(None, random_feeds(model, R=2, C=3))
 
 
 def test_attention_with_dynamic_sizes_over_many_tiles():
@@ -174,7 +188,8 @@ def test_flex_attention_reads_the_outer_graph_without_storing_scores():
     model = parse(
         f"""g (float[B,2,S,8] q, float[2] slopes) => ({ANY4} y) {{
             y = ai.onnx.preview.FlexAttention<score_mod = m ({ANY4} s) => ({ANY4} t) {{
-                n = Shape<start=2, end=3>(s) size = Squeeze(n) j = Range(zero, size, one) i = Unsqueeze(j, last)
+                n = Shape<start=2, end=3>(s) size = Squeeze(n) j = Range(zero, size, one)
+                i = Unsqueeze(j, last)
                 gap = Sub(j, i) far = Cast<to=1>(gap) slope = Reshape(slopes, column) bias = Mul(far, slope)
                 sum = Add(s, bias) keep = LessOrEqual(j, i) t = Where(keep, sum, never)
             }}>(q, q, q)

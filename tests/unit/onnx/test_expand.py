@@ -233,3 +233,15 @@ def test_operators_that_onnxruntime_lacks(inputs, outputs, call):
     assert_elementary(expanded)
     feeds = random_feeds(model)
     assert_close(session(expanded).run(None, feeds), ReferenceEvaluator(model).run(None, feeds))
+
+
+def test_a_subgraph_may_have_any_names_and_read_the_outer_graph():
+    mod = f"m ({ANY4} s) => ({ANY4} t) {{ t = Mul(s, w) }}"
+    call = f"y = ai.onnx.preview.FlexAttention<prob_mod = {mod}>(q, q, q)"
+    model = graph("float[B,2,S,8] q, float[S] w", f"{ANY4} y", call, 27)
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.preview", 1))
+    (q, w) = random_feeds(model).values()
+    expanded, _ = fuse(onnx.compose.add_prefix(model, "/a.b/"), expand=True)
+    weights = np.exp(q @ q.swapaxes(2, 3) / np.float32(8**0.5))
+    expected = weights / weights.sum(-1, keepdims=True) * w @ q
+    assert_close(session(expanded).run(None, {"/a.b/q": q, "/a.b/w": w}), [expected])

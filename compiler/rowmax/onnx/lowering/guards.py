@@ -1,16 +1,19 @@
-"""What IREE's own lowering would get silently wrong: indices out of range, and a few functions."""
+"""What IREE's own lowering would get wrong: indices out of range, dynamic broadcasts, and a few functions."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from rowmax.builders import indices, pointwise
+from rowmax.onnx import sizes
 from rowmax.onnx.loader import describe
 from rowmax.onnx.lowering.calls import Lowering, Tables, is_static
 from rowmax.onnx.rules.matching import is_op, made_by, operand
+from rowmax.onnx.shape_rules import BROADCASTING
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr
 
@@ -84,11 +87,33 @@ def exact_function(low: Lowering, node: ir.Node) -> bool:
     if exponent in (1, 2, 3, 4) and low.dims(base) == shape:
         factors = [base] * int(exponent or 0)
         return low.finish(node, [functools.reduce(lambda a, b: low.op("Mul", a, b), factors)])
-    for axis in range(-len(shape), 0):
-        dims = [low.dim(x, axis) for x in node.inputs if x is not None and len(low.dims(x)) >= -axis]
-        if len(set(dims)) > 1:
-            fits = functools.reduce(Expr.__or__, [dim.eq(1) for dim in dims], dims[0].eq(dims[1]))
-            low.require(node, fits, "the shapes of its inputs do not broadcast")
+    _require_broadcast(low, node, [x for x in node.inputs if x is not None])
     return low.finish(
         node, low.call(pointwise.function, node.inputs, node.outputs, name=_FUNCTIONS[node.op_type])
     )
+
+
+def stretch_operands(low: Lowering, node: ir.Node) -> bool:
+    """Let an axis whose size turns out to be 1 only at run time broadcast, as IREE does not."""
+    if not is_op(node, *BROADCASTING) or low.facts.shape(node.outputs[0]) is None:
+        return False
+    given = [operand(node, n) for n in range(len(node.inputs))]
+    shape = low.dims(node.outputs[0])
+    for n, x in enumerate(given):
+        own = low.dims(x)
+        wanted = tuple(
+            a if is_static(a) else b for a, b in zip(own, shape[len(shape) - len(own) :], strict=True)
+        )
+        if own != wanted and x.dtype is not None and x.dtype.bitwidth in (8, 16, 32, 64):
+            _require_broadcast(low, node, given)
+            inputs = [x, *given[:n], *given[n + 1 :]]
+            node.replace_input_with(n, low.call(pointwise.stretch, inputs, [(x.dtype, wanted)])[0])
+    return True
+
+
+def _require_broadcast(low: Lowering, node: ir.Node, given: Sequence[ir.Value]) -> None:
+    shown = " and ".join(f"{x.name!r} {sizes.show(low.dims(x))}" for x in given)
+    for axis in range(-len(low.dims(node.outputs[0])), 0):
+        dims = dict.fromkeys(low.dim(x, axis) for x in given if len(low.dims(x)) >= -axis)
+        for a, b in itertools.combinations(dims, 2):
+            low.require(node, a.eq(b) | a.eq(1) | b.eq(1), f"the shapes of {shown} do not broadcast")

@@ -6,10 +6,10 @@ its own, with its own allocation and a wake-up of the workers.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from rowmax.builders.indices import KERNEL
-from rowmax.ir.core import Op, position, producer, replace_uses, users
+from rowmax.ir.core import Op, identity, position, producer, replace_uses, users
 from rowmax.ir.module import FUNCTIONS, parse_module, run_native
 from rowmax.ir.value import Value
 
@@ -26,6 +26,7 @@ def order_checks(text: str, shapes: Sequence[Sequence[int | str | None]]) -> str
                     _share_sizes(function, shapes)
                 run_native(function, "cse")
                 for block in function.blocks:
+                    _drop_repeated_checks(block.ops)
                     _defer_index_checks(block.ops)
                     _hoist_scalars(block.ops)
         return module.text(locations=True)
@@ -51,6 +52,17 @@ def _is_scalar(op: Op) -> bool:
         op.name.startswith(("arith.", "affine.", "math.", "util.assume"))
         and not any(value.type.container for value in (*op.operands, *op.results))
     )
+
+
+def _drop_repeated_checks(ops: Sequence[Op]) -> None:
+    """Each is a branch, and the time of IREE's register allocation grows with the square of their number."""
+    seen: set[Hashable] = set()
+    for op in ops:
+        if op.name == _ASSERT:
+            condition = identity(op.operands[0])
+            if condition in seen:
+                op.erase()
+            seen.add(condition)
 
 
 def _defer_index_checks(ops: Sequence[Op]) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import ml_dtypes
+import numpy as np
 import onnx_ir as ir
 
 from rowmax.builders import layers
@@ -93,6 +95,15 @@ def _weight(low: Lowering, node: ir.Node) -> Array | None:
     return weight
 
 
+def _narrowest(weight: Array) -> Array:
+    """As bf16 if that changes no bit, as for a bf16 checkpoint exported in f32. Decoding then reads half."""
+    if weight.dtype != np.float32 or any(
+        (part.view(np.uint32) & 0xFFFF).any() for part in (weight[:1], weight)
+    ):
+        return weight
+    return (weight.view(np.uint32) >> 16).astype(np.uint16).view(ml_dtypes.bfloat16)
+
+
 def _rows_like(low: Lowering, product: ir.Node, reshape: ir.Node) -> ir.Value | None:
     """The product's left side with its rows arranged as `reshape` arranges those of the result."""
     shape, bias = low.facts.shape(reshape.outputs[0]), optional(product, 2)
@@ -161,7 +172,7 @@ def _replace(low: Lowering, region: _Region) -> bool:
         inside[node.outputs[0]] = value
     key = (product.graph, product.inputs[1], product.attributes.get_int("transB", 0))
     if key not in low.shared:
-        low.shared[key] = low.weight(pack_weights(region.weight, low.target))
+        low.shared[key] = low.weight(pack_weights(_narrowest(region.weight), low.target))
     last, options = region.nodes[-1], {"columns": region.weight.shape[1], "epilogue": value}
     return low.finish(
         last, low.call(layers.product, [x, low.shared[key], *operands], last.outputs, **options)

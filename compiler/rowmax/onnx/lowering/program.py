@@ -88,6 +88,7 @@ def lower(model: ir.Model, target: Target) -> list[Call]:
         low = Lowering(model, target, low.calls)
     low.run(guards.guard_indices)
     low.run(guards.exact_function)
+    low.run(guards.stretch_operands)
     low.facts.annotate()
     for node in model.graph.all_nodes():
         _require_importable(node)
