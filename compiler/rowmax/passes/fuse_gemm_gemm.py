@@ -72,9 +72,17 @@ def _fuse_into(second: Op) -> None:
         _log.warning("%s", remark.replace("error:", "remark:", 1))
 
 
+def _inputs(op: Op) -> list[Value]:
+    """The operand of a reshape, the factors of a product, or all that an elementwise op reads."""
+    structure = Structure.of(op)
+    if structure is None or structure.reductions:
+        return op.operands[: 2 if structure else 1]
+    return [x for x, argument in zip(op.operands, op.body.arguments, strict=False) if users(argument)]
+
+
 def _paths(op: Op, after: list[Op], seen: set[Op]) -> Iterator[list[Op]]:
     """The ways back from `op` to a product in the same block, each in program order."""
-    for operand in op.operands if after else op.operands[:2]:
+    for operand in _inputs(op):
         source = producer(operand)
         if source is None or source in seen or not source.is_beside(op):
             continue
@@ -138,11 +146,10 @@ def _ops_to_delay(chain: Sequence[Op]) -> list[Op]:
 
 def _check_operands(op: Op, chain: Sequence[Op], waiting: set[Op]) -> None:
     """`op` may have one value of the op before it in the chain, and nothing else that must wait."""
-    count = 1 if op.name in RESHAPES else len(op.operands) - len(op.results)
-    inputs, previous = op.operands[:count], chain[chain.index(op) - 1]
+    inputs, previous = _inputs(op), chain[chain.index(op) - 1]
     link = next((x for x in inputs if producer(x) == previous), None)
     if link is None:
-        raise UnfitError(f"{op.name} only starts from the product")
+        raise UnfitError(f"{op.name} does not read the product")
     others = [x for x in inputs if identity(x) != identity(link)]
     structure = Structure.of(op)
     if any(_follows_from(x, chain, waiting) for x in others) or (

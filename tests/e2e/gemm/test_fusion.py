@@ -39,6 +39,7 @@ ONE_DISPATCH = {
     "matmul": lambda a, b, c: np.tanh(a @ b) @ c,
     "batch_matmul": lambda a, b, c, bias: np.tanh(a @ b + bias) @ c,
     "generics": lambda a, b, c, gate, start: np.maximum(a @ b.T, 0) * gate[:, None] @ c.T + start,
+    "in_place": lambda a, b, c, bias: (a @ b + bias) @ c,
     "convolution": convolution,
     "channels_first": channels_first,
     "other_users": lambda a, b, c: (np.tanh(a @ b) @ c, a @ b, np.tanh(a @ b)),

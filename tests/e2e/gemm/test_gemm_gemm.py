@@ -105,6 +105,16 @@ def test_views_give_the_same_result():
         assert_same(gemm_gemm(view(a), view(b), view(c), relu, operands=(view(bias),)), expected)
 
 
+def test_out_may_be_an_input():
+    a, b, c, bias = (*matrices(23, 300, 768, 768), normal(300))
+    expected = gemm_gemm(a, b, c, relu, operands=(bias,))
+    assert_same(gemm_gemm(a, b, c, relu, operands=(bias,), out=a), expected)
+
+
+def test_a_broadcast_view_as_an_operand():
+    check(*matrices(23, 111), relu, (np.broadcast_to(np.float32(0.5), 111),))
+
+
 def test_nan_stays_in_its_row():
     a, b, c = matrices(23, 111)
     a[4, 5] = math.nan

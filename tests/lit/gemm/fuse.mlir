@@ -269,3 +269,34 @@ func.func @gated(
       outs(%o0 : tensor<21x9xf32>) -> tensor<21x9xf32>
   return %o : tensor<21x9xf32>
 }
+
+// -----
+
+// The elementwise op updates the product in place.
+// CHECK-LABEL: func.func @in_place(
+// CHECK: scf.execute_region -> tensor<21x9xf32>
+// CHECK-NEXT: linalg.matmul
+// CHECK-NEXT: linalg.generic
+// CHECK: linalg.matmul
+// CHECK: } {rowmax.gemm_gemm}
+func.func @in_place(
+    %a: tensor<21x10xf32>,
+    %b: tensor<10x130xf32>,
+    %c: tensor<130x9xf32>,
+    %bias: tensor<130xf32>) -> (tensor<21x9xf32>) {
+  %p0 = arith.constant dense<0.0> : tensor<21x130xf32>
+  %p = linalg.matmul ins(%a, %b : tensor<21x10xf32>, tensor<10x130xf32>)
+      outs(%p0 : tensor<21x130xf32>) -> tensor<21x130xf32>
+  %h = linalg.generic {
+      indexing_maps = [affine_map<(m, n) -> (n)>, affine_map<(m, n) -> (m, n)>],
+      iterator_types = ["parallel", "parallel"]}
+      ins(%bias : tensor<130xf32>) outs(%p : tensor<21x130xf32>) {
+  ^bb0(%y: f32, %x: f32):
+    %sum = arith.addf %x, %y : f32
+    linalg.yield %sum : f32
+  } -> tensor<21x130xf32>
+  %o0 = arith.constant dense<0.0> : tensor<21x9xf32>
+  %o = linalg.matmul ins(%h, %c : tensor<21x130xf32>, tensor<130x9xf32>)
+      outs(%o0 : tensor<21x9xf32>) -> tensor<21x9xf32>
+  return %o : tensor<21x9xf32>
+}

@@ -13,8 +13,10 @@ from rowmax.trace.variables import COLUMN
 
 def is_read_in_place(element: Expr) -> bool:
     """Whether an element, a load at ROW and COLUMN, lies in a dense row of f32."""
-    *others, last = element.args
-    return element.value.dtype == "float32" and last is COLUMN and not any(depends(i, COLUMN) for i in others)
+    others, last = element.args[:-1], element.args[-1:]
+    return (
+        element.value.dtype == "float32" and last == (COLUMN,) and not any(depends(i, COLUMN) for i in others)
+    )
 
 
 class Left:

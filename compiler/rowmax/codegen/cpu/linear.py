@@ -25,7 +25,7 @@ from rowmax.trace.variables import COLUMN, SCORE
 _BLOCKS = {True: (96, 256, 768), False: (48, 256, 288)}
 """Rows, columns and depth, by whether x is read in place. The sums and any copy of x fill the stack."""
 _WORKGROUPS_PER_CORE = 2
-_STREAM_AHEAD = 2048
+_STREAM_AHEAD = 1024
 """How many bytes early a lone tile of rows asks for its weights."""
 
 
@@ -100,13 +100,8 @@ class Linear:
                 column = first_column + offset
                 address = weights.address_of(column // tile.columns) + start * step
                 is_end = offset + tile.columns >= columns
-                following = select(
-                    is_end & ~is_last,
-                    weights.address_of(first_column // tile.columns) + (start + span) * step,
-                    select(
-                        is_end, weights.address_of(column // tile.columns + 1), address + weights.strides[0]
-                    ),
-                )
+                again = weights.address_of(first_column // tile.columns) + (start + span) * step
+                following = select(is_end & ~is_last, again, address + weights.strides[0])
                 block = sums + (offset * most_rows if is_split else 0)
                 for number, rows in tile.cover(elements.count):
                     with when(is_last):

@@ -102,25 +102,32 @@ class RegisterTile:
     ) -> list[Value]:
         # A low tile keeps several sets of sums, or each multiply-add would wait for the one before.
         sets, area = min(self.rows // len(left), 2), len(left) * self.vectors
+        # It also waits for a panel that is in memory, which delivers several streams faster than one.
+        is_streaming = ahead is not None and sets > 1
 
-        def steps(count: int) -> Callable[[Value, list[Value]], list[Value]]:
+        def steps(offsets: Sequence[Integer]) -> Callable[[Value, list[Value]], list[Value]]:
             def body(start: Value, state: list[Value]) -> list[Value]:
                 parts, rows = as_rows(state, area), [row + start for row in left]
-                right = panel + start * self.columns
-                for k in range(count):
-                    if ahead:
-                        Pointer.at(ahead.address + (start + k) * ahead.step, "int8").prefetch(2)
-                    loads = [right + (k * self.vectors + n) * self.lanes for n in range(self.vectors)]
-                    vectors = [pointer.load(self.lanes) for pointer in loads]
-                    parts[k % sets] = outer_product(parts[k % sets], [row + k for row in rows], vectors)
+                for number, k in enumerate(offsets):
+                    if ahead and not is_streaming:
+                        Pointer.at(ahead.address + (start + k) * ahead.step, "int8").prefetch()
+                    right = panel + start * self.columns + k * self.columns
+                    vectors = [(right + n * self.lanes).load(self.lanes) for n in range(self.vectors)]
+                    parts[number % sets] = outer_product(
+                        parts[number % sets], [row + k for row in rows], vectors
+                    )
                 return [value for part in parts for value in part]
 
             return body
 
-        unroll = _UNROLL if len(left) == self.rows else 2
-        whole = depth - depth % unroll
-        state = loop(0, whole, unroll, [splat(0.0, self.lanes)] * (sets * area), steps(unroll))
-        state = loop(whole, depth, 1, state, steps(1))
+        state = [splat(0.0, self.lanes)] * (sets * area)
+        if is_streaming:
+            unroll, part = _UNROLL, depth // _UNROLL
+            state = loop(0, part, 1, state, steps([n * part for n in range(unroll)]))
+        else:
+            unroll = _UNROLL if len(left) == self.rows else 2
+            state = loop(0, depth - depth % unroll, unroll, state, steps(range(unroll)))
+        state = loop(depth - depth % unroll, depth, 1, state, steps([0]))
         return [tree(Value.__add__, state[place::area]) for place in range(area)]
 
 
