@@ -55,7 +55,10 @@ class _Model:
         if not self._bench.wants(name):
             return []
         feeds = make_feeds(self.peer)
-        calls = {OURS: lambda: self._ours.run(None, feeds)[0], PEER: lambda: self.peer.run(None, feeds)[0]}
+        calls: dict[str, Callable[[], Any]] = {
+            OURS: lambda: self._ours.run(None, feeds)[0],
+            PEER: lambda: self.peer.run(None, feeds)[0],
+        }
         calls[STOCK] = lambda: self._stock([feeds[entry.name] for entry in self.peer.get_inputs()])
         case = self._bench.case(name, calls, check=close_to(calls[PEER](), _TOLERANCE))
         return [case]

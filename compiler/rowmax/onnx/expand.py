@@ -90,7 +90,7 @@ def _call_definition(ed: Editor, node: ir.Node) -> bool:
 
 
 def _plain_names(ed: Editor, node: ir.Node) -> list[ir.Value]:
-    """Rename what a node's subgraphs use, since onnx pastes the names into text. Returns what they capture."""
+    """Rename what the subgraphs use, since onnx pastes the names into text. Returns what they capture."""
     captured: dict[ir.Value, ir.Value] = {}
     for graph in subgraphs(node):
         own = [
@@ -98,8 +98,8 @@ def _plain_names(ed: Editor, node: ir.Node) -> list[ir.Value]:
             *graph.initializers.values(),
             *(x for n in graph.all_nodes() for x in n.outputs),
         ]
-        for value in own:
-            value.name = value.name and ed.fresh("inner")
+        for defined in own:
+            defined.name = defined.name and ed.fresh("inner")
         for inner in graph:
             for index, value in enumerate(inner.inputs):
                 if value is not None and value.graph is not graph:

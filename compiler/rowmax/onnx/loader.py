@@ -1,5 +1,6 @@
 """Brings any model into the one form that the rules and the lowering expect."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,7 +59,10 @@ def describe(node: ir.Node) -> str:
 
 def name_of(node: ir.Node) -> str:
     """A node's name, or else that of its first output."""
-    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+    is_given = node.name and not re.fullmatch(r"node(_\d+)?", node.name)  # What onnx-ir calls unnamed nodes.
+    return (node.name if is_given else "") or next(
+        (value.name for value in node.outputs if value.name), node.op_type
+    )
 
 
 def schema_of(node: ir.Node, imports: dict[str, int]) -> onnx.defs.OpSchema | None:

@@ -69,7 +69,7 @@ def test_exported_models(name, layers):
         ours.run(None, decoder_feeds(peer, seq, past, padding, seed=1))
         assert_close(outputs, kept, 0)
         assert_close(outputs, peer.run(None, feeds), tolerance)
-    with pytest.raises(ArgumentError, match="'attention_mask' holds an index outside"):
+    with pytest.raises(ArgumentError, match="holds an index outside 'attention_mask'"):
         ours.run(None, decoder_feeds(peer, 3, 4) | {"attention_mask": np.ones((1, 3), np.int64)})
     count = 32 if layers > 2 else 4
     assert generate(ours, PROMPT, count) == generate(peer, PROMPT, count)

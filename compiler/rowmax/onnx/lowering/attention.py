@@ -57,8 +57,10 @@ def lower_attention(low: Lowering, node: ir.Node) -> bool:
     if not is_op(node, "Attention"):
         return False
     mask, past_k, past_v, filled = (optional(node, n) for n in range(3, 7))
-    counts = (node.attributes.get_int(name) for name in ("q_num_heads", "kv_num_heads"))
-    new = _read(low, node, *(operand(node, n) for n in range(3)), *counts)
+    q, k, v = (operand(node, n) for n in range(3))
+    new = _read(
+        low, node, q, k, v, node.attributes.get_int("q_num_heads"), node.attributes.get_int("kv_num_heads")
+    )
     if not (mask is None or mask.dtype == ir.DataType.BOOL or low.is_float(mask)):
         raise Mismatch(f"its mask is {mask.dtype}")
     if past_k is not None and filled is not None:
@@ -71,15 +73,16 @@ def lower_attention(low: Lowering, node: ir.Node) -> bool:
             ("right_window_size", -1, -1, math.inf),
         )
     )
-    whole, present = new, [None, None]
+    whole = new
+    present: list[ir.Value | None] = [None, None]
     if _has_past(low, node, new, past_k, past_v) or wanted(node, 1) or wanted(node, 2):
         keys = sizes.normal(new.shapes[1][2] + (low.dims(past_k)[2] if past_k else 0))
         results = [
             (x.dtype, (*s[:2], keys, s[3])) for x, s in zip((new.k, new.v), new.shapes[1:], strict=True)
         ]
         inputs = [new.k, new.v, past_k, past_v]
-        present = list(low.call(splice.concatenate, inputs, results, heads=new.kv_heads))
-        whole = replace(new, k=present[0], v=present[1])
+        k, v = low.call(splice.concatenate, inputs, results, heads=new.kv_heads)
+        whole, present = replace(new, k=k, v=v), [k, v]
 
     tables, keep, offset = Tables(low), ex.const(True), ex.const(0)
     if past_k is not None:
@@ -115,10 +118,10 @@ def lower_attention(low: Lowering, node: ir.Node) -> bool:
 def lower_flex_attention(low: Lowering, node: ir.Node) -> bool:
     if (node.domain, node.op_type) != (PREVIEW, "FlexAttention"):
         return False
-    for n in range(3):
-        low.require_rank(node, operand(node, n), 4)
+    q, k, v = (operand(node, n) for n in range(3))
+    low.require_rank(node, q, 4)
     given, tables, score = (
-        _read(low, node, *(operand(node, n) for n in range(3)), None, None),
+        _read(low, node, q, k, v, None, None),
         Tables(low),
         SCORE,
     )

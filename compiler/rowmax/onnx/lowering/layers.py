@@ -5,13 +5,15 @@ A rule that returns False leaves a valid node to the standard's own definition i
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from rowmax.builders import layers, splice
 from rowmax.errors import LoweringError
 from rowmax.onnx import contrib
 from rowmax.onnx.loader import MICROSOFT, describe
-from rowmax.onnx.lowering.calls import Lowering, Tables, is_static, wanted
+from rowmax.onnx.lowering.calls import Lowering, Result, Tables, is_static, wanted
 from rowmax.onnx.lowering.guards import within
 from rowmax.onnx.rules.matching import is_op, operand, optional
 from rowmax.trace import expr as ex
@@ -160,7 +162,7 @@ def lower_causal_conv(low: Lowering, node: ir.Node) -> bool:
     history = (taps - 1) * dilation
     low.require(node, ex.const(0 <= history <= ex.MAX_EXTENT), "it must look back over 0 to 2**29 samples")
     channels = (low.dim(x, 1), "the number of channels")
-    expected = (
+    expected: Sequence[tuple[ir.Value | None, Sequence[tuple[ex.Expr | int, str]]]] = (
         (weight, [channels, (1, "1"), (taps, "")]),
         (bias, [channels]),
         (state, [(low.dim(x, 0), "the batch size"), channels, (history, str(history))]),
@@ -168,7 +170,7 @@ def lower_causal_conv(low: Lowering, node: ir.Node) -> bool:
     for value, dims in expected:
         if value is not None:
             low.require_shape(node, value, dims)
-    results = [x, (x.dtype, (*shape[:2], history))]
+    results: list[Result] = [x, (x.dtype, (*shape[:2], history))]
     return low.finish(
         node, low.call(layers.conv, [x, weight, bias, state], results, silu=silu, dilation=dilation)
     )

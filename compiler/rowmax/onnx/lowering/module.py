@@ -43,7 +43,7 @@ def set_weights_aside(model: ir.Model) -> list[Array]:
     weights: list[Array] = []
     model.opset_imports.setdefault(DOMAIN, 1)
     for graph, value, tensor in found:
-        new = ir.val(f"{value.name}_weight", tensor.dtype, tensor.shape)
+        new = ir.val(f"{value.name}_weight", tensor.dtype, list(tensor.shape.numpy()))
         node = ir.node(_WEIGHT, [], {"number": str(len(weights))}, domain=DOMAIN, outputs=[new])
         graph.insert_before(graph[0], node) if len(graph) else graph.append(node)
         value.replace_all_uses_with(new, replace_graph_outputs=True)

@@ -36,7 +36,7 @@ _TO_FLOW = (
 
 
 def compile_model(
-    model: ir.Model, target: Target, signature: Mapping[str, Any], progress: Callable[[str], None]
+    model: ir.Model, target: Target, signature: Mapping[str, Any], progress: Callable[[str], object]
 ) -> container.Contents:
     """Lower a fused model, which this uses up, and compile it."""
     progress("lowering to kernels")
@@ -70,8 +70,8 @@ def lower(model: ir.Model, target: Target) -> list[Call]:
     low.run(attention.lower_group_query)
     low.run(contrib.standardize)
     for rule in (attention.lower_attention, attention.lower_flex_attention):
-        for node, reason in low.run(rule):
-            message = f"the attention {node!r} runs unfused, with all its scores in memory, since {reason}"
+        for name, reason in low.run(rule):
+            message = f"the attention {name!r} runs unfused, with all its scores in memory, since {reason}"
             warnings.warn(message, RuntimeWarning, stacklevel=4)
     for rule in (
         layers.lower_norm,
@@ -79,9 +79,10 @@ def lower(model: ir.Model, target: Target) -> list[Call]:
         layers.lower_tensor_scatter,
         layers.lower_causal_conv,
         layers.lower_linear_attention,
-        *([LowerProducts()] if target.kind == "cpu" else []),
     ):
         low.run(rule)
+    if target.kind == "cpu":
+        low.run(LowerProducts())
     if any((node.domain, node.op_type) in DEFINED_ELSEWHERE for node in model.graph.all_nodes()):
         low.facts.annotate()
         expand_all(low)
