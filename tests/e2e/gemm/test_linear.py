@@ -35,7 +35,7 @@ def compile_linear(leading, weight, epilogue, operands=(), target=CPU):
 
 @pytest.mark.parametrize(
     ("depth", "width", "dtype"),
-    [(384, 640, "float32"), (1603, 301, "float32"), (385, 77, "float16"), (5, 3, "bfloat16")],
+    [(384, 640, "float32"), (1603, 301, "float32"), (385, 77, "float16"), (301, 83, "bfloat16")],
 )
 def test_bias_gelu_and_residual(depth, width, dtype):
     weight, bias = (normal((depth, width)) / depth**0.5).astype(dtype), normal(width, dtype)
@@ -92,3 +92,18 @@ def test_the_register_tiles_of_other_cpus(tile, monkeypatch):
         x = normal((rows, 801), seed=2)
         assert_close(packed(x), x.astype(np.float64) @ weight)
         assert_close(chained(*map(guarded, (x, weight, up))), x.astype(np.float64) @ weight @ up)
+
+
+def test_f32_rows_with_bf16_weights_lose_nothing():
+    weight = (normal((67, 83)) / 8).astype("bfloat16")
+    packed = pack_weights(weight, CPU)
+
+    def build():
+        arguments = [Operand("x", "float32", ["rows", 67]), Operand("w", "bfloat16", packed.shape)]
+        with entry(arguments, [Operand("y", "float32", ["rows", 83])]) as call:
+            call.results.append(linear(call["x"], call["w"], 83, CPU))
+
+    kernel = Kernel(from_builder(build), CPU)
+    for rows in (1, 3, 11):
+        x = normal((rows, 67))
+        assert_close(kernel(x, guarded(packed)), x.astype(np.float64) @ weight.astype(np.float64))

@@ -11,7 +11,7 @@ from rowmax.codegen.cpu.schedule import host_cores
 from rowmax.codegen.cpu.vectors import splat, tree
 from rowmax.ir.control import branch, each, loop
 from rowmax.ir.memory import Pointer
-from rowmax.ir.value import Integer, Value, as_value, ceil_div, minimum, select
+from rowmax.ir.value import Integer, Value, as_value, ceil_div, minimum, select, shuffle
 from rowmax.target import Target
 
 RowPointers = Callable[[Value], Pointer]
@@ -103,7 +103,8 @@ class RegisterTile:
         # A low tile keeps several sets of sums, or each multiply-add would wait for the one before.
         sets, area = min(self.rows // len(left), 2), len(left) * self.vectors
         # It also waits for a panel that is in memory, which delivers several streams faster than one.
-        is_streaming = ahead is not None and sets > 1
+        # Those of a 16-bit panel would be too short to gain.
+        is_streaming = ahead is not None and sets > 1 and panel.dtype == "float32"
 
         def steps(offsets: Sequence[Integer]) -> Callable[[Value, list[Value]], list[Value]]:
             def body(start: Value, state: list[Value]) -> list[Value]:
@@ -112,7 +113,7 @@ class RegisterTile:
                     if ahead and not is_streaming:
                         Pointer.at(ahead.address + (start + k) * ahead.step, "int8").prefetch()
                     right = panel + start * self.columns + k * self.columns
-                    vectors = [(right + n * self.lanes).load(self.lanes) for n in range(self.vectors)]
+                    vectors = self._load(right)
                     parts[number % sets] = outer_product(
                         parts[number % sets], [row + k for row in rows], vectors
                     )
@@ -128,7 +129,20 @@ class RegisterTile:
             unroll = _UNROLL if len(left) == self.rows else 2
             state = loop(0, depth - depth % unroll, unroll, state, steps(range(unroll)))
         state = loop(depth - depth % unroll, depth, 1, state, steps([0]))
-        return [tree(Value.__add__, state[place::area]) for place in range(area)]
+        totals = [tree(Value.__add__, state[place::area]) for place in range(area)]
+        if panel.dtype != "bfloat16":
+            return totals
+        picks = [lane // 2 + lane % 2 * self.lanes for lane in range(2 * self.lanes)]
+        halves = picks[: self.lanes], picks[self.lanes :]
+        return [shuffle(even, odd, half) for even, odd in as_rows(totals, 2) for half in halves]
+
+    def _load(self, row: Pointer) -> list[Value]:
+        """A row of a panel. bf16 comes as its even and its odd columns, which widen without a shuffle."""
+        if row.dtype != "bfloat16":
+            return [(row + column).load(self.lanes) for column in range(0, self.columns, self.lanes)]
+        starts = range(0, self.columns, 2 * self.lanes)
+        pairs = [(row + column).as_type("int32").load(self.lanes) for column in starts]
+        return [bits.bitcast("float32") for pair in pairs for bits in (pair << 16, pair & -0x10000)]
 
 
 def strided(start: Pointer, stride: int) -> RowPointers:
