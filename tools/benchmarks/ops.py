@@ -137,7 +137,7 @@ def _conv(channels: int, length: int, transposed: bool, dtype: str) -> Contest:
 
 def _packed(lengths: Sequence[int], heads: int, dim: int) -> Contest:
     def theirs(*packed: Tensor) -> Tensor:
-        split = (x.view(1, -1, heads, dim).transpose(1, 2).split(list(lengths), 2) for x in packed)
+        split = (torch.split(x.view(1, -1, heads, dim).transpose(1, 2), list(lengths), 2) for x in packed)
         outs = (functional.scaled_dot_product_attention(*one) for one in zip(*split, strict=True))
         return torch.cat([out[0].transpose(0, 1) for out in outs]).flatten(1)
 
@@ -169,7 +169,7 @@ def _step_in_torch(q: Tensor, k: Tensor, v: Tensor, state: Tensor, decay: Tensor
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     state = state * decay[:, 0, :, None, None].exp()
     state.addcmul_(k.mT, (v - k @ state) * beta[:, 0, :, None, None])
-    return (q * q.shape[-1] ** -0.5 @ state).transpose(1, 2)
+    return torch.matmul(q * q.shape[-1] ** -0.5, state).transpose(1, 2)
 
 
 def _chunks_in_torch(q: Tensor, k: Tensor, v: Tensor, state: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
