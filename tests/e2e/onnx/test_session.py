@@ -228,3 +228,39 @@ def test_a_gpu_target_compiles_and_saves_without_a_device(tmp_path):
     )
     InferenceSession(model, "cuda:sm_80").save(tmp_path / "model.vmfb")
     assert InferenceSession(tmp_path / "model.vmfb").target == "cuda:sm_80"
+
+
+def test_kernels_and_weights_inside_a_branch():
+    model = parse(
+        f"""g (float[B,S,512] x, bool flag) => ({ANY3} y) {{
+            y = If<
+                then_branch = a () => ({ANY3} t) {{
+                    p = MatMul(x, w) t = Attention<q_num_heads=65, kv_num_heads=65>(p, p, p)
+                }},
+                else_branch = b () => ({ANY3} e) {{ n = Neg(x) e = MatMul(n, w) }}
+            >(flag)
+        }}""",
+        23,
+        w=noise(512, 520) / 20,
+    )
+    ours = InferenceSession(model)
+    for flag in (True, False):
+        feeds = random_feeds(model) | {"flag": np.array(flag)}
+        assert_close(ours.run(None, feeds), session(model).run(None, feeds))
+
+
+@pytest.mark.full
+def test_a_model_over_two_gigabytes(tmp_path):
+    rows, last = 2**19 + 2**14, noise(1024)
+    with open(tmp_path / "data", "wb") as file:
+        file.seek((rows - 1) * last.nbytes)
+        file.write(last.tobytes())
+    model = parse("g (int64[S] ids) => (float[S,1024] y) { y = Gather(table, ids) }", 23)
+    table = model.graph.initializer.add(name="table", data_type=onnx.TensorProto.FLOAT, dims=[rows, 1024])
+    table.data_location = onnx.TensorProto.EXTERNAL
+    table.external_data.add(key="location", value="data")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    InferenceSession(tmp_path / "model.onnx").save(tmp_path / "model.vmfb")
+    y = rowmax_runtime.load(tmp_path / "model.vmfb")(np.array([0, rows - 1]))
+    (tmp_path / "model.vmfb").unlink()
+    assert_close([y], [np.stack([0 * last, last])], 0)

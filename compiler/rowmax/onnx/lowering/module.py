@@ -51,10 +51,18 @@ def set_weights_aside(model: ir.Model) -> list[Array]:
             graph.remove(maker)
         else:
             del graph.initializers[str(value.name)]
-        array = tensor.numpy()
-        # A mapped file may change or vanish while the session lives.
-        weights.append(memory.packed(array.copy() if isinstance(tensor, ir.ExternalTensor) else array))
+        weights.append(_resident(tensor))
     return weights
+
+
+def _resident(tensor: ir.TensorProtocol) -> Array:
+    """The elements in aligned memory of our own. A mapped file may change or vanish while a session lives."""
+    array = tensor.numpy()
+    if not isinstance(tensor, ir.ExternalTensor):
+        return memory.packed(array)
+    copy = memory.aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 def build_module(model: ir.Model, calls: Sequence[Call], target: Target) -> str:

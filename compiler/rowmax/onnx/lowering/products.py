@@ -83,7 +83,7 @@ def _weight(low: Lowering, node: ir.Node) -> Array | None:
     x, w, is_flipped = operand(node, 0), operand(node, 1), node.attributes.get_int("transB", 0) != 0
     while (transpose := made_by(w, "Transpose")) is not None and permutation(low, transpose) == [1, 0]:
         w, is_flipped = operand(transpose, 0), not is_flipped
-    if not (low.is_float(x, w) and low.facts.shape(x)) or node.attributes.get_int("transA", 0):
+    if node.attributes.get_int("transA", 0) != 0 or not (low.is_float(x, w) and low.facts.shape(x)):
         return None
     weight, bias = low.facts.constant(source(w)), optional(node, 2)
     if weight is None or weight.ndim != 2 or not weight.size or low.facts.shape(node.outputs[0]) is None:
@@ -101,8 +101,8 @@ def _narrowest(weight: Array) -> Array:
         (part.view(np.uint32) & 0xFFFF).any() for part in (weight[:1], weight)
     ):
         return weight
-    halves: Array = (weight.view(np.uint32) >> 16).astype(np.uint16)
-    return halves.view(ml_dtypes.bfloat16)
+    halves: Array = (weight.view(np.uint32) >> 16).astype(np.uint16).view(ml_dtypes.bfloat16)
+    return halves
 
 
 def _rows_like(low: Lowering, product: ir.Node, reshape: ir.Node) -> ir.Value | None:
