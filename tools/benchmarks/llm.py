@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -54,8 +55,10 @@ def run(bench: Bench) -> None:
             speedup = _speedup(bench, name, length)
             if length == 4096:
                 bench.goal("time to the first token after 4096, against sdpa", speedup, 1.25)
+    # Attention is a twentieth of a step at a short context, so a difference takes many samples to show.
+    patient = dataclasses.replace(bench, rounds=8 * bench.rounds)
     decoding = [
-        _speedup(bench, name, 1, _filled_cache(length))
+        _speedup(patient, name, 1, _filled_cache(length))
         for length in CONTEXTS
         if bench.wants(name := f"SmolLM2 next token, context of {length}")
     ]

@@ -28,7 +28,7 @@ from rowmax_runtime.devices import MAX_THREADS
 from rowmax_runtime.direct import DirectEntry, Plan, Team
 from rowmax_runtime.kernel import load_direct
 
-_INLINE_COST = 1 << 19  # In a plan's units, about what a parallel region costs.
+_INLINE_COST = 2 << 20  # In a plan's units. A shorter call gains less than a parallel region costs.
 
 
 def _find_parallel() -> int | None:
