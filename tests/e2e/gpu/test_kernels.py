@@ -1,0 +1,183 @@
+"""What only GPUs have: element types, padded head dims and schedules, on each matrix instruction."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from support.arrays import assert_close, assert_same, coin, normal, qkv
+from support.executors import EMULATED, executor, full
+
+import rowmax
+from rowmax.api.compile import attention_kernel
+from rowmax.builders.variant import Mods
+from rowmax.schedule import Schedule, Tiling
+from rowmax.target import Target
+from rowmax.testing import emulate, reference_attention
+
+OTHERS = (
+    "rocm:gfx90a",
+    "rocm:gfx950",
+    "rocm:gfx1201",
+    "cuda:sm_86",
+    "cuda:sm_89",
+    "cuda:sm_90",
+    "cuda:sm_120",
+)
+CAUSAL = {"causal": "bottom_right"}
+SIZES = [(1, 1, 40, 100), (1, 1, 2, 530)]
+"""One for prefill, and one for decode with split keys."""
+
+
+@pytest.fixture(params=[*EMULATED, "gpu", *full(*OTHERS)])
+def on(request):
+    return executor(request.param)
+
+
+def check_both_paths(on, dtype, options=CAUSAL, **shape):
+    for sizes in SIZES:
+        on.check(*qkv(*sizes, dtype, **shape), **options)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [
+        ("rocm:gfx90a", "float16"),
+        ("rocm:gfx950", "float16"),
+        ("rocm:gfx1201", "bfloat16"),
+        ("cuda:sm_120", "bfloat16"),
+    ],
+)
+def test_the_other_generations(target, dtype):
+    check_both_paths(executor(target), dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "width"),
+    [
+        ("bfloat16", 80, 36),
+        ("float16", 21, 3),
+        ("float32", 40, 18),
+        *(
+            pytest.param(*case, marks=pytest.mark.full)
+            for case in [
+                ("float16", 1, 1),
+                ("float16", 128, 128),
+                ("float16", 256, 256),
+                ("bfloat16", 255, 130),
+                ("float16", 576, 512),
+                ("float32", 128, 128),
+                ("float32", 256, 256),
+            ]
+        ),
+    ],
+)
+def test_types_and_head_dims(on, dtype, depth, width):
+    check_both_paths(on, dtype, depth=depth, width=width)
+
+
+def test_f32_keeps_all_its_bits(on):
+    """With one key the weight is 1, so the output must be that key's V exactly."""
+    q, k, v = qkv(1, 1, 1, 1, "float32", depth=40, width=18)
+    v[..., :4] = np.finfo(np.float32).max, -np.inf, np.inf, 1e-25
+    assert_same(on.attention(q, k, v, **CAUSAL), np.repeat(v, 2, axis=1))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv_dtype"),
+    [
+        ("float16", "float8_e4m3fn"),
+        pytest.param("bfloat16", "int8", marks=pytest.mark.full),
+        pytest.param("float32", "float8_e4m3fnuz", marks=pytest.mark.full),
+    ],
+)
+def test_eight_bit_keys_and_values_are_widened(on, dtype, kv_dtype):
+    scale = np.float32([1 / 32 if kv_dtype == "int8" else 0.75])
+    check_both_paths(on, dtype, {**CAUSAL, "k_scale": scale, "v_scale": scale}, kv_dtype=kv_dtype)
+
+
+FLOAT8 = {"rocm:gfx942": "float8_e4m3fnuz", "rocm:gfx950": "float8_e4m3fn"}
+
+
+@pytest.mark.parametrize("target", FLOAT8)
+def test_f8_rounds_nothing_but_the_weights(target):
+    on, options = executor(target), {**CAUSAL, "out_dtype": "float32"}
+    for sizes in SIZES:
+        q, k, v = qkv(*sizes, FLOAT8[target], depth=40)
+        # A weight in f8 is within 2**-4 of the true one.
+        bound = reference_attention(q, k, abs(v), **CAUSAL) / 16 + 1e-4
+        assert (abs(on.attention(q, k, v, **options) - reference_attention(q, k, v, **CAUSAL)) <= bound).all()
+        # Equal weights are exact.
+        assert_close(
+            on.attention(np.zeros_like(q), k, v, **options), reference_attention(0 * q, k, v, **CAUSAL)
+        )
+
+
+@pytest.mark.parametrize(("target", "dtype"), [*FLOAT8.items(), ("rocm:gfx90a", "float16")])
+def test_small_weights_are_shifted_into_range(target, dtype):
+    """Each is e**-8 of the largest, which as it is would round to 0 in f8."""
+    depth, options = (32, CAUSAL) if dtype == "float16" else (40, {**CAUSAL, "out_dtype": "float32"})
+    q, k, v = (np.zeros_like(x) for x in qkv(1, 1, 1, 500, dtype, depth=depth))
+    q[..., 0], k[:, :, 0, 0], v[:, :, 1:] = 6, 8, 1
+    expected = reference_attention(q, k, v, **CAUSAL)
+    np.testing.assert_allclose(executor(target).attention(q, k, v, **options), expected, rtol=1 / 16)
+
+
+@pytest.mark.parametrize("target", ["rocm:gfx950", *full("rocm:gfx1100", "cuda:sm_89")])
+def test_other_f8_is_widened(target):
+    check_both_paths(executor(target), "float8_e4m3fnuz", {**CAUSAL, "out_dtype": "float16"})
+
+
+@pytest.mark.parametrize(("dtype", "depth", "width"), [("bfloat16", 80, 36), ("float32", 40, 18)])
+def test_what_is_not_finite_in_v_reaches_only_the_rows_that_keep_it(on, dtype, depth, width):
+    q, k, v = qkv(1, 1, 70, 100, dtype, depth=depth, width=width)
+    clean = on.attention(q, k, v, **CAUSAL)
+    v[0, 0, 50, 1], v[0, 0, 70, 2], v[0, 0, 99, -1] = np.inf, np.nan, -np.inf
+    out = on.check(q, k, v, **CAUSAL)
+    untouched = np.isfinite(out.astype(np.float32))
+    assert untouched.sum() == out.size - 2 * (50 + 30 + 1)
+    assert_same(out[untouched], clean[untouched])
+
+
+def test_blocks_that_a_mask_empties_are_not_read(on):
+    """The next block to be loaded is then not the next in memory."""
+    q, k, v = qkv(1, 1, 40, 450, "float16")
+    mask = coin((40, 450))
+    for gap in (slice(0, 70), slice(128, 320), slice(384, None)):
+        mask[:, gap], k[:, :, gap], v[:, :, gap] = False, np.nan, np.nan
+    assert np.isfinite(on.check(q, k, v, mask=mask)).all()
+
+
+def test_blocks_are_skipped_by_a_table_of_wide_integers(on):
+    documents = rowmax.table(np.repeat(np.int64([-(2**40), 2**40 + 1, 1]), [70, 130, 20]))
+    q, k, v = qkv(1, 1, 220, 220, "float16", group=1)
+    on.check(q, k, v, mask_mod=lambda b, h, i, j: documents[i] == documents[j])
+
+
+@pytest.mark.parametrize("target", [*EMULATED, *full("rocm:gfx950", "rocm:gfx1201")])
+def test_a_schedule_changes_only_rounding(target):
+    lanes = 64 if "gfx9" in target else 32
+    prefill = Tiling(32, 32, 16, 4 * lanes, {"slices": 2, "q_in_shared": 1})
+    decode = dataclasses.replace(prefill, rows=16, keys=128, threads=2 * lanes)
+    spec = rowmax.AttentionSpec(32, "float16", group=2, value_dim=24, **CAUSAL)
+    kernel = attention_kernel(spec, Mods(), Target.parse(target), schedule=Schedule(prefill, decode, 8, 32))
+    for sizes in SIZES:
+        inputs = qkv(*sizes, "float16")
+        assert_close(emulate(kernel, *inputs), reference_attention(*inputs, **CAUSAL))
+
+
+def test_emulate_takes_what_a_call_takes():
+    slopes = normal(2)
+    table = rowmax.table(slopes)
+    options = {"score_mod": lambda s, b, h, i, j: s + table[h] * (j - i) / 8, "return_lse": True}
+    kernel = rowmax.compile(rowmax.AttentionSpec(16, "float16", group=2, **options), "rocm:gfx1201")
+    q, k, v = qkv(1, 1, 9, 20, "float16", depth=16, width=16)
+    out = np.empty_like(q)
+    result = emulate(kernel, q, v=v, k=k, out=out)
+    assert result[0] is out
+    assert_close(result, reference_attention(q, k, v, **options))
+    with pytest.raises(ValueError, match="20"):
+        emulate(kernel, q, k, v[:, :, :5])
+    with pytest.raises(TypeError, match="kernel is a str"):
+        emulate("kernel.vmfb", q, k, v)
+    with pytest.raises(ValueError, match='kernel is for "cpu"'):
+        emulate(rowmax.compile(rowmax.AttentionSpec(32, group=2, value_dim=24, return_lse=True)), q, k, v)
