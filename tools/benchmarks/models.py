@@ -18,6 +18,7 @@ from benchmarks.harness import OURS, Bench, Case, close_to, geometric_mean, lowe
 from models import MODELS, decoder_feeds, image_feeds, model_path, text_feeds
 from models.feeds import Feeds
 from rowmax import toolchain
+from rowmax.errors import CompileError
 from rowmax.onnx import InferenceSession
 from rowmax.target import Target
 from rowmax_runtime import devices
@@ -46,9 +47,12 @@ class _Model:
         return InferenceSession(model_path(self._name), progress=self._bench.progress)
 
     @functools.cached_property
-    def _stock(self) -> Callable[[list[Any]], Any]:
+    def _stock(self) -> Callable[[list[Any]], Any] | None:
         self._bench.progress(f"compiling {self._name} with stock IREE")
-        return stock_iree(model_path(self._name), upgrade=MODELS[self._name].opset is None)
+        try:
+            return stock_iree(model_path(self._name), upgrade=MODELS[self._name].opset is None)
+        except (CompileError, subprocess.CalledProcessError):
+            return None
 
     def time(self, name: str, make_feeds: Callable[..., Feeds]) -> list[Case]:
         """The case, if it is wanted. `make_feeds` gets onnxruntime's session."""
@@ -59,8 +63,11 @@ class _Model:
             OURS: lambda: self._ours.run(None, feeds)[0],
             PEER: lambda: self.peer.run(None, feeds)[0],
         }
-        calls[STOCK] = lambda: self._stock([feeds[entry.name] for entry in self.peer.get_inputs()])
+        if (stock := self._stock) is not None:
+            calls[STOCK] = lambda: stock([feeds[entry.name] for entry in self.peer.get_inputs()])
         case = self._bench.case(name, calls, check=close_to(calls[PEER](), _TOLERANCE))
+        if stock is None:
+            case.notes["did not compile"] = STOCK
         return [case]
 
 
