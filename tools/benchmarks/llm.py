@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import rowmax.torch  # noqa: F401
-from benchmarks.harness import OURS, Bench, close_to, lowest
+from benchmarks.harness import OURS, Bench, Call, close_to, lowest
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = (512, 4096)
@@ -28,13 +28,11 @@ def _logits(implementation: str, tokens: torch.Tensor, cache: Any = None) -> Any
     """One forward pass, as `generate` makes it. Both contenders read the very same weights."""
     model = _model()
     model.config._attn_implementation = implementation
-    logits = model(tokens, cache=cache, logits_to_keep=1).logits
-    if cache is not None:
-        cache.crop(-1)
-    return logits
+    return model(tokens, cache=cache, logits_to_keep=1).logits
 
 
 def _filled_cache(length: int) -> Any:
+    torch.manual_seed(length)
     config = _model().config
     cache = DynamicCache(config=config)
     for layer in range(config.num_hidden_layers):
@@ -42,10 +40,15 @@ def _filled_cache(length: int) -> Any:
     return cache
 
 
-def _speedup(bench: Bench, name: str, length: int, cache: Any = None) -> float:
+def _speedup(bench: Bench, name: str, length: int, context: int = 0) -> float:
     tokens = torch.randint(_model().config.vocab_size, (1, length))
-    calls = {who: functools.partial(_logits, who, tokens, cache) for who in (OURS, "sdpa")}
-    return bench.case(name, calls, check=close_to(calls["sdpa"]().numpy(), _TOLERANCE)).speedup
+
+    def step(who: str) -> Call:
+        # Each has a cache of its own that grows, so every step meets new shapes, as in `generate`.
+        return functools.partial(_logits, who, tokens, _filled_cache(context) if context else None)
+
+    check = close_to(step("sdpa")().numpy(), _TOLERANCE)
+    return bench.case(name, {who: step(who) for who in (OURS, "sdpa")}, check=check).speedup
 
 
 def run(bench: Bench) -> None:
@@ -58,7 +61,7 @@ def run(bench: Bench) -> None:
     # Attention is a twentieth of a step at a short context, so a difference takes many samples to show.
     patient = dataclasses.replace(bench, rounds=8 * bench.rounds)
     decoding = [
-        _speedup(patient, name, 1, _filled_cache(length))
+        _speedup(patient, name, 1, length)
         for length in CONTEXTS
         if bench.wants(name := f"SmolLM2 next token, context of {length}")
     ]
