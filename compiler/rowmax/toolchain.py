@@ -113,6 +113,11 @@ def compile_count() -> int:
 
 def flags(target: Target) -> list[str]:
     """The flags that make iree-compile compile for a target."""
+    # By default IREE would silently compute a user's f64 in f32.
+    return [*_target_flags(target), "--iree-input-demote-f64-to-f32=false"]
+
+
+def _target_flags(target: Target) -> list[str]:
     if target.kind == "rocm":
         return ["--iree-hal-target-device=hip", f"--iree-rocm-target={target.chip}"]
     if target.kind == "cuda":

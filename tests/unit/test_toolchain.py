@@ -3,8 +3,10 @@ import re
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import rowmax
 from rowmax import cache, toolchain
 from rowmax.errors import ArgumentError, CompileError
 from rowmax.target import Target
@@ -93,3 +95,15 @@ def test_the_time_limit_must_be_seconds(cpu, monkeypatch, text):
     monkeypatch.setenv("ROWMAX_COMPILE_TIMEOUT", text)
     with pytest.raises(ArgumentError, match="ROWMAX_COMPILE_TIMEOUT"):
         toolchain.compile_module(DOUBLE, cpu)
+
+
+def test_f64_in_a_users_module_keeps_its_precision():
+    kernel = rowmax.compile("""func.func @main(%x: tensor<1xf32>) -> tensor<1xf32> {
+      %large = arith.constant dense<1.0e12> : tensor<1xf64>
+      %wide = arith.extf %x : tensor<1xf32> to tensor<1xf64>
+      %sum = arith.addf %wide, %large : tensor<1xf64>
+      %back = arith.subf %sum, %large : tensor<1xf64>
+      %narrow = arith.truncf %back : tensor<1xf64> to tensor<1xf32>
+      return %narrow : tensor<1xf32>
+    }""")
+    assert kernel(np.float32([3])).tolist() == [3]

@@ -2,7 +2,6 @@
 
 Its `pow` is NaN for a negative base and for 0 ** 0, its `sin` and `cos` lose a digit for each digit of the
 argument, and its `exp2` and `log2` miss the exact powers of two that a mod may go on to round.
-None of these uses f64, which IREE turns into f32.
 """
 
 from __future__ import annotations

@@ -28,7 +28,6 @@ _TO_FLOW = (
     "--mlir-print-debuginfo",
     "--iree-torch-emit-async-entry-points=false",
     "--iree-input-type=onnx",
-    "--iree-input-demote-f64-to-f32=false",
     # Otherwise sizes that do not broadcast are taken on trust, and read out of bounds.
     "--iree-torch-use-strict-symbolic-shapes=false",
     "--iree-opt-const-eval=false",
