@@ -47,7 +47,7 @@ class Decompose:
                 _lower_key_loop(launch, step, backend)
             _lower_scalar_ops(launch, backend)
         if launches:
-            outline(module, self.target, backend_for(self.target))
+            outline(module, self.target)
             run_native(module, "cse")
 
 

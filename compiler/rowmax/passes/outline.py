@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from rowmax.codegen.backend import Backend
+from rowmax.codegen.backend import backend_for
 from rowmax.ir import executable, tensors
 from rowmax.ir.control import branch
 from rowmax.ir.core import Op, erase_unused, identity, producer
@@ -32,16 +32,16 @@ class _Kernel:
     scalars: list[Value]
 
 
-def outline(module: Module, target: Target, backend: Backend) -> None:
+def outline(module: Module, target: Target) -> None:
     for function in module.functions:
         if function.find(LAUNCH):
-            _outline_function(module, function, target, backend)
+            _outline_function(module, function, target)
 
 
-def _outline_function(module: Module, function: Op, target: Target, backend: Backend) -> None:
+def _outline_function(module: Module, function: Op, target: Target) -> None:
     launches = function.find(LAUNCH)
     slots = entries.table_slots(function) if target.kind == "cpu" else None
-    kernels = {launch: _outline(module, function, launch, slots, backend) for launch in launches}
+    kernels = {launch: _outline(module, function, launch, slots, target) for launch in launches}
 
     def dispatch(launch: Op, values: Callable[[Value], Value], table: Value) -> list[Value]:
         kernel = kernels[launch]
@@ -70,7 +70,7 @@ def _dynamic_sizes(tensor: Value) -> list[Value]:
 
 
 def _outline(
-    module: Module, function: Op, launch: Op, slots: Mapping[Hashable, int] | None, backend: Backend
+    module: Module, function: Op, launch: Op, slots: Mapping[Hashable, int] | None, target: Target
 ) -> _Kernel:
     workgroup, *written = launch.body.arguments
     sizes = _Sizes(launch)
@@ -106,13 +106,14 @@ def _outline(
     words = 2 + sum(2 if scalar.dtype in ("int64", "index") else 1 for scalar in scalars.values())
     if words > MAX_CONSTANTS:
         raise launch.error(
-            f"needs {words} words of sizes and scalars, but a kernel can take {MAX_CONSTANTS}; use fewer tables"
+            f"needs {words} words of sizes and scalars, over the limit of {MAX_CONSTANTS}; use fewer tables"
         )
 
     name = module.unique_name(f"rowmax_{launch.get('name')}")
     with function.before():
-        kernel = executable.build(name, launch, workgroup, bindings, [table, *scalars.values()])
-    backend.finish(kernel, launch.get("threads"))
+        passed = [table, *scalars.values()]
+        kernel = executable.build(name, launch, workgroup, bindings, passed, is_cpu=target.kind == "cpu")
+    backend_for(target).finish(kernel, launch.get("threads"))
     return _Kernel(name, operands, list(scalars.values()))
 
 

@@ -14,15 +14,15 @@ from rowmax.ir import tensors
 from rowmax.ir.attributes import UNIT, Syntax, dense_array, segments
 from rowmax.ir.control import branch, repeat_while, when
 from rowmax.ir.core import Block, Op, create, identity, producer
+from rowmax.ir.executable import WORKGROUP_ID, grid_value
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.module import Module
-from rowmax.ir.types import I32, I64, INDEX, Type
+from rowmax.ir.types import I32, I64, Type
 from rowmax.ir.value import Value, as_value, constant, emit, intrinsic, minimum, select
 
 _POINTER = Type("!llvm.ptr")
 _NO_PIPELINE = Syntax("#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>")
 _FLUSH_DENORMALS = 0x8040  # The FTZ and DAZ bits of MXCSR.
-_WORKGROUP = "stream.dispatch.workgroup.id"
 # The words that a team shares. The counter has a cache line to itself.
 _COUNTER, _END, _FLOAT_MODE, _CAPTURES = 0, 8, 9, 10
 _ATOMIC_ADD = {
@@ -81,7 +81,7 @@ def _join_team(function: Op) -> None:
     captured: dict[Hashable, tuple[Value, Value]] = {}
     for user, position, value in member.captures():
         source = producer(value)
-        if source and source.name == _WORKGROUP:
+        if source and source.name == WORKGROUP_ID and source.get("dimension") == 1:
             user.set_operand(position, numbers[0])
             continue
         if identity(value) not in captured:
@@ -142,16 +142,13 @@ def _stored(value: Value) -> Type:
 
 def _start(member: str, table: Value, captured: list[Value]) -> None:
     shared, mode = stack("int64", _CAPTURES + len(captured)), stack("int32", 1)
-    number, count = (
-        emit(name, [], INDEX, {"dimension": Syntax("0 : index")}).to("int64")
-        for name in (_WORKGROUP, "stream.dispatch.workgroup.count")
-    )
+    number, count = (grid_value(name, 1) for name in (WORKGROUP_ID, "stream.dispatch.workgroup.count"))
     header = Pointer.at(table, "int64")
     parallel, size = branch(
         table.ne(0), [as_value(0), as_value(0)], lambda: [(header + -2).load(), (header + -1).load()]
     )
     has_team = parallel.ne(0)
-    with when(~has_team | number.eq(0)):
+    with when(grid_value(WORKGROUP_ID, 0).eq(0) & (~has_team | number.eq(0))):
         (shared + _COUNTER).store(number)
         (shared + _END).store(select(has_team, count, number + 1))
         intrinsic("llvm.x86.sse.stmxcsr", [(shared + _FLOAT_MODE).value])
