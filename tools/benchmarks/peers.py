@@ -109,9 +109,12 @@ def _causal_mask(problem: Problem) -> np.ndarray | None:
 
 def torch_sdpa(problem: Problem, inputs: list[np.ndarray]) -> Call:
     mask = _causal_mask(problem)
+    q, k, v = map(as_torch, inputs)
     return functools.partial(
         torch.nn.functional.scaled_dot_product_attention,
-        *map(as_torch, inputs),
+        q,
+        k,
+        v,
         attn_mask=None if mask is None else torch.from_numpy(mask),
         is_causal=problem.causal and problem.queries == problem.keys,
         enable_gqa=problem.heads != problem.kv_heads,

@@ -1,4 +1,4 @@
-"""Mods against compiled FlexAttention, whose block mask is built outside the timing. It needs a C++ compiler."""
+"""Mods against compiled FlexAttention, with its block mask built outside the timing. It needs g++."""
 
 from __future__ import annotations
 

@@ -50,7 +50,7 @@ def narrow(value: Value, dtype: str) -> Value:
 
 @dataclass(frozen=True)
 class Pointer:
-    """A pointer to elements of `dtype`. Arithmetic counts elements, and `alignment` is promised of all accesses."""
+    """A pointer to `dtype`. Arithmetic counts elements, and `alignment` is promised of all accesses."""
 
     value: Value
     dtype: str

@@ -49,7 +49,7 @@ def mask_tile(
 def store_tile(
     target: Value, state: Sequence[Value], columns: int, element: Callable[..., Sequence[Value]]
 ) -> None:
-    """Write the rows of the query tile. `element` maps (row, column, acc, max, sum) to a value and its indices."""
+    """Write the query tile's rows. `element` maps (row, column, acc, max, sum) to a value and indices."""
     op = create(STORE, [target, *state], attributes={"columns": columns}, regions=1)
     with op.add_block([I64, I64, F32, F32, F32]).build() as arguments:
         create(YIELD, element(*arguments))

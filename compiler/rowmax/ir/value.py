@@ -18,7 +18,7 @@ _FLOAT_PREDICATES = {"eq": 1, "lt": 4, "le": 5, "ne": 13}
 
 
 class Value:
-    """A scalar, vector or tensor. Integers are signed; `//` and `%` are for operands that are not negative."""
+    """A scalar, vector or tensor. Integers are signed; `//` and `%` need operands of 0 or more."""
 
     __slots__ = ("raw", "type")
 

@@ -39,7 +39,7 @@ class Grid:
         if single:
             self._tiles = ex.const(1)
         elif ragged:
-            # Offsets are not known to the host. Each sequence wastes less than one tile, which bounds the count.
+            # The host does not know the offsets, but each sequence wastes less than one tile.
             self._tiles = all_rows(problem) // tiling.rows + self._outer.pop(ragged.sequence)
         else:
             fewest = ex.maximum(ceil_div(problem.rows, tiling.rows), 1)

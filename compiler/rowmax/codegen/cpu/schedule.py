@@ -26,7 +26,7 @@ def default_schedule(
 
 
 def alternatives(shape: Shape, default: Schedule, registers: int) -> list[Schedule]:
-    """For each register tile and number of rows, the most keys that fit; and smaller blocks of the default."""
+    """For each register tile and number of rows the most keys that fit, and the default with fewer."""
     options = default.prefill.options
     lanes, pairs = options["lanes"], bool(options["pairs"])
     ranked = prefill_tilings(shape, lanes, registers, pairs)

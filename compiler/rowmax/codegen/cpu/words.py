@@ -39,7 +39,7 @@ class Floats:
 
 @dataclass(frozen=True)
 class Pairs(Floats):
-    """Without `is_native` the instruction is spelled out, which is slow but lets any machine test the rest."""
+    """Without `is_native` the instruction is spelled out, slowly, so that any machine can test the rest."""
 
     is_native: bool
     elements = 2

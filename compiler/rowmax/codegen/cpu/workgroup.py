@@ -54,7 +54,7 @@ class StoredScores:
     unroll: int
 
     def _fold(self, start: float, combine: Combine, read: Callable[[Pointer, int], Value]) -> Value:
-        """Several vectors are read as one, so that LLVM interleaves their chains of dependent instructions."""
+        """Vectors are read several as one, so that LLVM interleaves their dependent instructions."""
 
         def step(index: Value, state: list[Value]) -> list[Value]:
             values = read(self.memory + index * self.lanes, self.unroll * self.lanes)
@@ -147,7 +147,7 @@ class Workgroup(abc.ABC):
     def accumulations(self, block: Block, values_are_finite: Callable[[], Value]) -> Iterator[bool]:
         """`for is_careful in ...`: the ways to multiply by V, each under its own condition.
 
-        The careful one leaves out excluded keys one by one, as 0 times a NaN would reach rows that exclude it.
+        The careful one skips excluded keys one by one, as 0 times a NaN would reach rows that exclude it.
         """
         if not self.has_mask:
             yield False
