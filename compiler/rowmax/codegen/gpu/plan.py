@@ -120,4 +120,6 @@ class Plan:
         if self.machine.copies_asynchronously and self.operands.is_ready(dtype) and access >= 4:
             return 0
         share = self.tiling.keys * round_up(columns, 4 * CHUNK) // self.tiling.threads
-        return share * itemsize(dtype) * max(8 // access, 1)
+        # On CUDA the widened copy of 8-bit elements is live beside them.
+        size = max(itemsize(dtype), 2) if self.machine.copies_asynchronously else itemsize(dtype)
+        return share * size * max(8 // access, 1)
