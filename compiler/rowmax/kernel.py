@@ -15,6 +15,7 @@ from rowmax import files, toolchain
 from rowmax.ir.module import Module, new_module, parse_module, run_native
 from rowmax.passes.entries import publish_signature
 from rowmax.passes.pipeline import STAGES, Pipeline
+from rowmax.passes.team import JoinTeam
 from rowmax.report import Report, report_for
 from rowmax.spec import one_of
 from rowmax.target import Target
@@ -47,6 +48,9 @@ class Kernel:
         with source() as module:
             Pipeline(target).run(module)
             self._signature = publish_signature(module)
+            if self._signature["direct"] and target.arch == "x86_64":
+                JoinTeam().run(module)
+                self._signature["joins_team"] = True
             self._lowered = module.text()
         self._saved = toolchain.build(self._lowered, target, self._signature, {})
 
@@ -84,8 +88,6 @@ class Kernel:
     def mlir(self, stage: str = "attention") -> str:
         """The IR at a stage: "attention", "online", "tiled" or "decomposed"."""
         one_of(stage, "stage", STAGES)
-        if stage == STAGES[-1]:
-            return self._lowered
         with self._source() as module:
             Pipeline(self._target, until=stage).run(module)
             run_native(module, "cse")

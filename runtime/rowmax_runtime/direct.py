@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import iree.runtime as rt
 import numpy as np
 
-from rowmax_runtime import arguments, devices, invocation, memory
+from rowmax_runtime import arguments, devices, invocation, memory, team
 from rowmax_runtime.arrays import Array, address_of
 from rowmax_runtime.checks import Check
 from rowmax_runtime.signature import Shape, Signature, Sizes
+from rowmax_runtime.team import Team
 
 _MAX_PLANS = 512
 # Aligning a result costs a microsecond, which split cache lines cost only in a larger one.
@@ -38,13 +39,6 @@ class Plan(NamedTuple):
     idle: bool  # There is nothing to write.
 
 
-class Team(NamedTuple):
-    """OpenMP threads of the caller's. A kernel that was not compiled to join them runs on one thread."""
-
-    parallel: int  # The address of GOMP_parallel.
-    size: int
-
-
 Threads = Team | int | None
 
 
@@ -58,8 +52,8 @@ class _Session(devices.Session):
             allocate(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, _PLACEHOLDER_BYTES).ref
             for _ in range(tensors)
         ]
-        team = threads if isinstance(threads, Team) else Team(0, 0)
-        self.storage = np.array([*team, *[0] * words], np.int64)[len(team) :]
+        header = threads if isinstance(threads, Team) else Team(0, 0)
+        self.storage = np.array([*header, *[0] * words], np.int64)[len(header) :]
         self.raw = self.storage.data.cast("B")
         self.table = self.raw.cast("Q")
         self.inputs: Any = None
@@ -98,6 +92,10 @@ class DirectEntry:
     def _add_pool(self, threads: Threads) -> devices.Pool[_Session]:
         pool = devices.Pool(functools.partial(self._session, threads), threads is None)
         return self._pools.setdefault(threads, pool)
+
+    def _team(self) -> Team | None:
+        count = devices.get_num_threads()
+        return team.of_size(count) if self._signature.joins_team and count > 1 else None
 
     def __call__(self, values: Sequence[Any], out: Any) -> list[Array]:
         """The results. With `out`, the first is a view of it."""
@@ -194,7 +192,8 @@ class DirectEntry:
             results.append((memory.aligned_empty if size >= _ALIGN_FROM_BYTES else np.empty, shape, dtype))
             idle = idle and not size
         cost = devices.cost(signature, sizes, input_bytes)
-        threads = None if devices.deserves_threads(cost) else 1
+        is_long = devices.deserves_threads(cost) or (cost > team.LEAST_COST and self._team() is not None)
+        threads = None if is_long else 1
         return Plan(sizes, scattered, results, self._pack(*table), dynamic_sizes, cost, threads, idle)
 
     def _run(self, arrays: list[Array], plan: Plan, out: Array | None) -> list[Array]:
@@ -210,6 +209,7 @@ class DirectEntry:
         """Run a plan on the arguments and results at these addresses. Nothing is checked."""
         if plan.idle:
             return
+        threads = threads or self._team()
         pool = self._pools.get(threads) or self._add_pool(threads)
         idle = pool.idle  # This is Pool.run, written out to save two calls.
         try:

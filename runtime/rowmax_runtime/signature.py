@@ -94,6 +94,7 @@ class Signature:
     def __init__(self, text: Mapping[str, Any]) -> None:
         self.function: str = text["function"]
         self.direct: str | None = text.get("direct")
+        self.joins_team = bool(text.get("joins_team"))
         self.arguments = tuple(map(Parameter, text["arguments"]))
         self.results = tuple(map(Parameter, text["results"]))
         self.positions = {argument.name: index for index, argument in enumerate(self.arguments)}

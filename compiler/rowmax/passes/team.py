@@ -1,4 +1,4 @@
-"""Lets a CPU kernel run on its caller's OpenMP threads, in place of IREE's workers.
+"""Lets a CPU kernel run on a team of OpenMP threads, in place of IREE's workers.
 
 The two words before the direct entry's table hold the address of `GOMP_parallel` and a thread count. If
 they are set, the first workgroup starts a parallel region whose threads claim all workgroups one by one,
@@ -37,8 +37,8 @@ class JoinTeam:
 
     def run(self, module: Module) -> None:
         for executable in module.find("stream.executable"):
-            for function in executable.find("func.func"):
-                _join_team(function)
+            if executable.get("sym_name").startswith("rowmax_"):
+                _join_team(*executable.find("func.func"))
         module.verify()
 
 

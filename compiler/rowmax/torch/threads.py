@@ -15,20 +15,14 @@ from collections.abc import Iterable
 
 import torch
 
-from rowmax import toolchain
-from rowmax.builders import attention
+from rowmax.api.compile import attention_kernel
 from rowmax.builders.variant import Mods
-from rowmax.ir.module import new_module
-from rowmax.passes.entries import publish_signature
-from rowmax.passes.pipeline import Pipeline
-from rowmax.passes.team import JoinTeam
 from rowmax.spec import AttentionSpec
 from rowmax.target import Target
 from rowmax_runtime.devices import MAX_THREADS
-from rowmax_runtime.direct import DirectEntry, Plan, Team
+from rowmax_runtime.direct import DirectEntry, Plan
 from rowmax_runtime.kernel import load_direct
-
-_INLINE_COST = 2 << 20  # In a plan's units. A shorter call gains less than a parallel region costs.
+from rowmax_runtime.team import LEAST_COST, Team
 
 
 def _find_parallel() -> int | None:
@@ -47,19 +41,12 @@ _team = functools.cache(Team)
 
 @functools.lru_cache(maxsize=256)
 def entry_for(spec: AttentionSpec, mods: Mods) -> DirectEntry:
-    target = Target.parse("cpu")
-    with new_module() as module:
-        attention.build(spec, mods, {})
-        Pipeline(target).run(module)
-        if _parallel is not None:
-            JoinTeam().run(module)
-        signature, text = publish_signature(module), module.text()
-    return load_direct(toolchain.build(text, target, signature, {}))
+    return load_direct(attention_kernel(spec, mods, Target.parse("cpu")).to_bytes())
 
 
 def launch(entry: DirectEntry, plan: Plan, addresses: Iterable[int]) -> None:
     """Run a kernel on at most `torch.get_num_threads()` threads."""
-    if plan.cost <= _INLINE_COST or (count := torch.get_num_threads()) == 1:
+    if plan.cost <= LEAST_COST or (count := torch.get_num_threads()) == 1:
         entry.launch(plan, addresses, 1)
     elif _parallel is not None:
         entry.launch(plan, addresses, _team(_parallel, count))

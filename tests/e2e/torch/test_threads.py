@@ -7,7 +7,8 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 
 from rowmax.torch import scaled_dot_product_attention as ours
 from rowmax.torch import threads
-from rowmax_runtime.direct import DirectEntry, Team
+from rowmax_runtime.direct import DirectEntry
+from rowmax_runtime.team import Team
 
 needs_team = pytest.mark.skipif(
     threads._parallel is None, reason="torch's OpenMP threads cannot be joined here"

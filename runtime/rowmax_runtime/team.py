@@ -1,0 +1,77 @@
+"""Threads that a kernel's caller works with, rather than waits for.
+
+IREE's workers must be woken for each call, and then wake the caller, which takes as long as a decoding step.
+A team is GNU OpenMP's: the caller starts at once, and the others stay awake for a moment after each call.
+
+The library is loaded as a private copy under another name. So its settings are ours alone, torch still gets
+its own, and a pool that a parent process left in that one cannot hang us.
+"""
+
+import ctypes
+import functools
+import os
+import platform
+import sys
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+LEAST_COST = 2 << 20
+"""In the units of a plan. A shorter call gains less than a parallel region costs."""
+
+_NAME, _PRIVATE_NAME = b"libgomp.so.1\0", b"librowmax.so\0"
+_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib", f"{sys.base_prefix}/lib")
+_SPINS = "10000"  # A few hundred microseconds. The default would hold cores for milliseconds.
+
+_loading = threading.Lock()
+_is_inherited = False
+
+
+class Team(NamedTuple):
+    parallel: int  # The address of GOMP_parallel.
+    size: int
+
+
+def of_size(size: int) -> Team | None:
+    """None where there can be no team, and IREE's workers must do."""
+    if _is_inherited:
+        return None
+    with _loading:
+        parallel = _load()
+    return None if parallel is None else Team(parallel, size)
+
+
+@functools.cache
+def _load() -> int | None:
+    if (sys.platform, platform.machine()) != ("linux", "x86_64") or os.environ.get("ROWMAX_OPENMP") == "0":
+        return None
+    for folder in _FOLDERS:
+        try:
+            return _load_copy(Path(folder, "libgomp.so.1").read_bytes())
+        except (AttributeError, OSError):
+            continue
+    return None
+
+
+def _load_copy(library: bytes) -> int | None:
+    descriptor = os.memfd_create("rowmax-openmp")  # It stays open, since the loader knows it by its number.
+    Path(f"/proc/self/fd/{descriptor}").write_bytes(library.replace(_NAME, _PRIVATE_NAME))
+    # It reads the environment once, as it loads. Settings meant for others could pin the caller's thread.
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(("OMP_", "GOMP_"))}
+    os.environ["GOMP_SPINCOUNT"] = _SPINS
+    try:
+        parallel = ctypes.CDLL(f"/proc/self/fd/{descriptor}").GOMP_parallel
+    finally:
+        del os.environ["GOMP_SPINCOUNT"]
+        os.environ.update(hidden)
+    return ctypes.cast(parallel, ctypes.c_void_p).value
+
+
+def _after_fork() -> None:
+    # The child has the parent's record of its threads, but not the threads.
+    global _is_inherited
+    _is_inherited = _is_inherited or _loading.locked() or _load.cache_info().currsize > 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
