@@ -92,7 +92,7 @@ def test_wheel_runs_the_demo_with_no_extras(wheel, tmp_path):
         ("onnx", ("onnx", "fuse", "model.onnx")),
     ):
         message = call(rowmax, *command, cwd=tmp_path, status=1)
-        assert f"pip install 'rowmax[{extra}]'" in message and "Traceback" not in message
+        assert f"pip install '.[{extra}]'" in message and "Traceback" not in message
 
 
 @pytest.mark.full

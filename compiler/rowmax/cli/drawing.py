@@ -50,7 +50,7 @@ def as_png(blocks: BlockMap, title: str, shares: Mapping[Kind, float]) -> bytes:
         from matplotlib.patches import Patch
         from matplotlib.ticker import MaxNLocator
     except ModuleNotFoundError:
-        raise ArgumentError("--png needs matplotlib; install the extra: pip install 'rowmax[plot]'") from None
+        raise ArgumentError("--png needs matplotlib; in rowmax's folder: pip install '.[plot]'") from None
     palette = np.array([to_rgb(_COLOURS[kind]) for kind in Kind])
     image = blocks.shares(min(blocks.rows, _PIXELS), min(blocks.keys, _PIXELS)) @ palette
     figure = Figure(figsize=(7, 7.4), dpi=130, layout="constrained")

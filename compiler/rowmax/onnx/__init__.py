@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 if _missing := [name for name in ("onnx", "onnx_ir", "sympy") if find_spec(name) is None]:
     raise ModuleNotFoundError(
-        f"rowmax.onnx needs {', '.join(_missing)}; install the extra with: pip install 'rowmax[onnx]'",
+        f"rowmax.onnx needs {', '.join(_missing)}; in rowmax's folder: pip install '.[onnx]'",
         name=_missing[0],
     )
 

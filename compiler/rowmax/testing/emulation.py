@@ -35,7 +35,7 @@ def _load(kernel: Kernel) -> runtime.Kernel:
             f'kernel is for "{kernel.target}", so call it; emulate runs CUDA and ROCm kernels'
         )
     if importlib.util.find_spec("llvmlite") is None:
-        raise RowmaxError("emulate needs llvmlite: pip install 'rowmax[emulate]'")
+        raise RowmaxError("emulate needs llvmlite; in rowmax's folder: pip install '.[emulate]'")
     from rowmax.testing.emulator import Module
 
     module, contents = Module(kernel._intermediates(), kernel.target), runtime.read(kernel.to_bytes())

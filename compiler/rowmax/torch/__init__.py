@@ -9,7 +9,7 @@ except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
     raise ModuleNotFoundError(
-        "rowmax.torch needs PyTorch: pip install 'rowmax[torch]'", name="torch"
+        "rowmax.torch needs PyTorch; in rowmax's folder: pip install '.[torch]'", name="torch"
     ) from None
 
 from rowmax.torch.flex import flex_attention

@@ -192,7 +192,7 @@ def test_bad_calls_are_named(model, message):
 def test_importing_without_the_extra_says_what_to_install():
     code = "import sys; sys.modules['onnx_ir'] = None; import rowmax.onnx"
     assert (
-        "pip install 'rowmax[onnx]'"
+        "pip install '.[onnx]'"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
 

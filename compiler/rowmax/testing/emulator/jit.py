@@ -15,7 +15,7 @@ from rowmax.testing.emulator.errors import UnsupportedError
 try:
     import llvmlite.binding as llvm
 except ImportError as error:
-    raise ImportError("the emulator needs llvmlite: pip install 'rowmax[emulate]'") from error
+    raise ImportError("the emulator needs llvmlite; in rowmax's folder: pip install '.[emulate]'") from error
 
 __all__ = ["FIBERS", "Fibers", "Jit", "jit", "runtime_source"]
 
