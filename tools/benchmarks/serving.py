@@ -8,7 +8,7 @@ import numpy as np
 
 import rowmax
 from benchmarks import peers
-from benchmarks.harness import OURS, Bench, lowest
+from benchmarks.harness import OURS, Bench, Call, lowest
 from benchmarks.peers import Problem
 
 PAGED = [Problem("Llama-3", 1, 32, 8, 1, 2048, 128), Problem("Llama-3", 4, 32, 8, 1, 8192, 128)]
@@ -28,9 +28,7 @@ def run(bench: Bench) -> None:
     bench.goal("an 8-bit cache against f32, worst case", lowest(quantised), 1.5)
 
 
-def _compare(
-    bench: Bench, name: str, problem: Problem, call: functools.partial[object], inputs: list[np.ndarray]
-) -> float:
+def _compare(bench: Bench, name: str, problem: Problem, call: Call, inputs: list[np.ndarray]) -> float:
     calls = {OURS: call, CONTIGUOUS: peers.ours(problem, inputs)}
     return bench.case(name, calls, check=problem.checker(*inputs)).speedup
 

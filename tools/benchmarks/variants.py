@@ -51,7 +51,7 @@ def run(bench: Bench) -> None:
                 continue
             torch.compiler.reset()
             blocks = create_block_mask(mask_mod, 1, None, length, length, device="cpu")
-            flex = torch.compile(flex_attention, dynamic=False)
+            flex: Mod = torch.compile(flex_attention, dynamic=False)
             mods: dict[str, Any] = {"score_mod": score_mod, "mask_mod": mask_mod}
             calls = {
                 OURS: functools.partial(rowmax.attention, q, k, v, **mods),

@@ -34,7 +34,7 @@ def build(
     if bias_dtype is not None:
         arguments.append(Operand("bias", bias_dtype, [hidden]))
     results = [Operand("out", dtype, shape), Operand("sum", dtype, shape)]
-    with entry(arguments, results, work=shape) as call:
+    with entry(arguments, results, work=[*shape, 3]) as call:
         inputs = call["x"], [call["skip"]], call["weight"], call.arguments.get("bias")
         call.results += normalize(target, *inputs, epsilon=epsilon, rms=rms, with_sum=True)
 

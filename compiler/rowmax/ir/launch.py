@@ -70,7 +70,8 @@ class Buffer:
     def address_of(self, *indices: Integer) -> Value:
         """The address of an element. Indices that are left out at the end are 0."""
         address = self.address
-        for stride, index in zip((*self.strides, itemsize(self.dtype)), indices, strict=False):
+        strides: list[Integer] = [*self.strides, itemsize(self.dtype)]
+        for stride, index in zip(strides, indices, strict=False):
             address = address + (index if isinstance(index, int) else index.to("int64")) * stride
         return address
 

@@ -21,7 +21,7 @@ class Loops:
 def classify(op: Op) -> Loops:
     """Of an attention or an online attention."""
     maps: list[Sequence[int]] = [indexing.results for indexing in op.get("indexing_maps")]
-    if any(None in loops or len(set(loops)) != len(loops) for loops in maps):  # type: ignore[comparison-overlap]
+    if any(None in loops or len(set(loops)) != len(loops) for loops in maps):
         raise op.error("has an indexing map that is not a permutation of some of its loops")
     first_output = len(maps) - len(op.results)
     q, k, v, out = (set(maps[n]) for n in (0, 1, 2, first_output))

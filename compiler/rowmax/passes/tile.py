@@ -170,7 +170,7 @@ def _workgroup(
         live = blocks.is_live(keys)
         return attend() if live.is_const(True) else branch(at_block(live), state, attend)
 
-    starts = ((0.0, [shape.width]), (attention.LOWEST, []), (0.0, []))
+    starts: list[tuple[float, list[int]]] = [(0.0, [shape.width]), (attention.LOWEST, []), (0.0, [])]
     state = [tensors.filled(as_value(value), [tiling.rows, *columns]) for value, columns in starts]
     state = loop(first_key, end_key, tiling.keys, state, step)
 

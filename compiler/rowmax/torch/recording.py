@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from rowmax.errors import LoadError, TraceError
 from rowmax.torch import checks
-from rowmax.trace.proxy import Traced
+from rowmax.trace.proxy import ARITHMETIC, Traced
 from rowmax.trace.table import Table
 
 Mod = Callable[..., Any]
@@ -28,23 +28,9 @@ _VERSION = 1
 _INDICES = (torch.int64,) * 4
 _ARGUMENTS = {"score_mod": (torch.float32, *_INDICES), "mask_mod": _INDICES}
 _METHODS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "bool", "int", "long")
-_OPERATORS = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-)
 _IN_PLACE = {
     f"{name}_": name for name in ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow")
-} | {f"__i{name}__": f"__{name}__" for name in _OPERATORS}
+} | {f"__i{name}__": f"__{name}__" for name in ARITHMETIC}
 
 
 # TorchDynamo shows a few operations to no mode, notably Python's `abs`. So that their results cannot pass
@@ -209,7 +195,7 @@ def _apply(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = "__rtruediv__" if name == "__rdiv__" else name
     if name == "__getitem__":
         return (Table(args[0]) if isinstance(args[0], Tensor) else args[0])[args[1]]
-    is_method = name in _METHODS or (name.startswith("__r") and name[3:-2] in _OPERATORS)
+    is_method = name in _METHODS or (name.startswith("__r") and name[3:-2] in ARITHMETIC)
     if is_method and isinstance(args[0], Traced):
         return getattr(args[0], name)(*args[1:], **kwargs)
     return Traced.__torch_function__(types.SimpleNamespace(__name__=name), (), args, kwargs)

@@ -16,7 +16,7 @@ from rowmax.trace.lookup import Tables, clamped_load
 from rowmax.trace.ranges import INDEX, LIMITS, StaticRanges, within
 from rowmax.trace.table import Table, is_tensor
 
-_ARITHMETIC = (
+ARITHMETIC = (
     "add",
     "sub",
     "mul",
@@ -199,7 +199,7 @@ class Traced:
             args = (args[1], args[0], *args[2:])
         if name.startswith("__"):
             name = name.strip("_")
-            if name.startswith("i") and name[1:] in _ARITHMETIC:
+            if name.startswith("i") and name[1:] in ARITHMETIC:
                 name = name[1:]
         return scope.call(name.removeprefix("special_"), args, kwargs)
 
@@ -241,7 +241,7 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., Traced]:
     return method
 
 
-for _name in (*_ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
+for _name in (*ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
     setattr(Traced, f"__{_name}__", _operator(_name))
-for _name in _ARITHMETIC:
+for _name in ARITHMETIC:
     setattr(Traced, f"__r{_name}__", _operator(_name, reflected=True))
