@@ -39,9 +39,8 @@ class Program:
 
     def __init__(self, vmfb: memoryview, weights: Sequence[Any] = ()) -> None:
         """Weight n is the parameter "n". On a CPU, contexts use aligned ones where they lie."""
-        self._weights = rt.ParameterIndex() if weights else None
-        for number, array in enumerate(weights):
-            self._weights.add_buffer(str(number), array.reshape(-1).view("uint8"))  # type: ignore[union-attr]
+        self._arrays = [array.reshape(-1) for array in weights]
+        self._weights = _lend(self._arrays) if weights else None
         try:
             self._module = rt.VmModule.copy_buffer(_instance, vmfb)
         except (RuntimeError, ValueError) as error:
@@ -64,6 +63,19 @@ class Program:
             return rt.VmContext(_instance, modules)
         except (IndexError, RuntimeError, ValueError) as error:
             raise LoadError(f"the kernel cannot run on this device: {error}") from None
+
+
+def _lend(arrays: Sequence[Any]) -> Any:
+    """Parameters over memory that the caller keeps alive.
+
+    IREE may drop its last reference to one on a worker thread, which must not free a Python object. So the
+    index is never freed, and holds only addresses.
+    """
+    index = rt.ParameterIndex()
+    for number, array in enumerate(arrays):
+        index.add_buffer(str(number), (ctypes.c_uint8 * array.nbytes).from_address(array.ctypes.data))
+    keep_for_ever(index)
+    return index
 
 
 class DeviceUser:

@@ -1,5 +1,9 @@
 """Pretrained models give onnxruntime's outputs, for padded batches and several lengths from one compile."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from onnx_graphs import assert_close, session
@@ -39,6 +43,23 @@ def test_weights_are_saved_with_the_model(minilm, tmp_path):
     (expected,) = minilm.run(None, feeds)
     np.testing.assert_array_equal(rowmax_runtime.load(path)(**feeds), expected)
     np.testing.assert_array_equal(InferenceSession(path).run(None, feeds)[0], expected)
+
+
+def test_a_model_may_be_dropped_right_after_a_run(minilm, tmp_path):
+    """A worker may still hold the weights then, and must not be the one to free Python's objects."""
+    minilm.save(path := tmp_path / "minilm.vmfb")
+    program = """
+import sys, time, numpy as np
+from rowmax_runtime.kernel import Kernel, read
+contents, tokens, results = read(sys.argv[1]), np.ones((2, 6), np.int64), set()
+for _ in range(200):
+    results.add(Kernel(contents)(tokens, tokens, tokens * 0).tobytes())
+    time.sleep(0.002)
+assert len(results) == 1
+"""
+    subprocess.run(
+        [sys.executable, "-c", program, path], env={**os.environ, "PYTHONMALLOC": "debug"}, check=True
+    )
 
 
 def test_tokens_and_lengths_that_the_model_has_no_rows_for(minilm):
