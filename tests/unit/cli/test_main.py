@@ -46,7 +46,7 @@ def test_demo_fails_if_a_result_is_wrong(cli, monkeypatch):
 
 
 def test_ctrl_c_is_quiet(cli):
-    Path("slow.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
+    Path("slow.py").write_text("raise KeyboardInterrupt")  # A background job ignores the signal itself.
     assert cli.run("compile --head-dim 8 --mask-mod slow.py:f -o a.vmfb") == (130, "", "")
 
 
