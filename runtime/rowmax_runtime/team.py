@@ -32,6 +32,7 @@ class Team(NamedTuple):
     size: int
 
 
+@functools.cache
 def of_size(size: int) -> Team | None:
     """None where there can be no team, and IREE's workers must do."""
     if _is_inherited:
@@ -71,6 +72,7 @@ def _after_fork() -> None:
     # The child has the parent's record of its threads, but not the threads.
     global _is_inherited
     _is_inherited = _is_inherited or _loading.locked() or _load.cache_info().currsize > 0
+    of_size.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):

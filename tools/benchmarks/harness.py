@@ -84,6 +84,8 @@ class Bench:
         if OURS in wrong:
             raise WrongOutputError(f"{self.suite}: {name}: rowmax's output is wrong")
         right = {who: call for who, call in contenders.items() if who not in wrong}
+        for call in (others or {}).values():
+            call()  # It may have to compile.
         seconds = interleave({**right, **(others or {})}, self.rounds)
         notes = {"wrong output": ", ".join(wrong)} if wrong else {}
         self.cases.append(Case(self.suite, name, seconds, notes, tuple(who for who in right if who != OURS)))

@@ -15,6 +15,7 @@ from rowmax.ir.types import I32, Type, itemsize, vector
 from rowmax.ir.value import Integer, Value, as_value, constant, emit, intrinsic, select
 
 _DYNAMIC_INDEX = -(2**31)
+F8_FACTORS = {"float8_e4m3fn": 256.0, "float8_e4m3fnuz": 128.0}
 
 
 def storage(dtype: str) -> str:
@@ -27,12 +28,19 @@ def widen(bits: Value, dtype: str) -> Value:
     if dtype == "bfloat16":
         return (bits.to("int32", signed=False) << 16).bitcast("float32")
     if "float8" in dtype:
-        # With its sign, exponent and mantissa moved into an f16, the number is off by a power of two.
-        wide = bits.to("int16")
-        half = (wide << 7) & ~0x4000
-        is_nan, factor = ((wide & 0x7F).eq(0x7F), 256.0) if dtype.endswith("fn") else (wide.eq(-128), 128.0)
-        return select(is_nan, -1, half).bitcast("float16").to("float32") * factor
+        return widen_unscaled(bits, dtype) * F8_FACTORS[dtype]
     return bits.to("float32" if dtype == "float16" else dtype)
+
+
+def widen_unscaled(bits: Value, dtype: str) -> Value:
+    """An f8 over its entry of F8_FACTORS: the f16 that has its sign, exponent and mantissa."""
+    wide = bits.to("int16")
+    shifted = wide << 7  # The sign is in the top two bits. The second, the exponent's highest, must mean NaN.
+    if dtype == "float8_e4m3fn":
+        half = shifted ^ ((shifted + 0x80) & 0x4000)  # Only a NaN, which is all ones, carries into that bit.
+    else:
+        half = select(wide.eq(-128), -1, shifted & ~0x4000)
+    return half.bitcast("float16").to("float32")
 
 
 def narrow(value: Value, dtype: str) -> Value:

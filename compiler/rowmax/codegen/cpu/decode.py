@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from rowmax.codegen.cpu import vectors
 from rowmax.codegen.cpu.microkernel import as_rows, outer_product
-from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, fold_unrolled, round_up
+from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, fold_unrolled, locate, round_up
 from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, is_finite, with_common_arrays
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import KeyLoop, Store
@@ -72,15 +72,14 @@ class Decode(Workgroup):
         scale = self.emit(self.loop.scale)
         for row in each(0, self.padded_rows()):
             for column, count in chunks(self.depth, self.lanes):
-                self._at("q", row, column).store(q.load(q[row], column, count) * scale)
+                self._at("q", row, column).store(q.load(q[row], column, count) * scale * self.k.factor)
             for column in each(0, self.width, self.lanes):
                 self._at("acc", row, column).store(vectors.splat(0.0, self.lanes))
             self.reset(row)
 
     def step(self, block: Block) -> None:
         padded = ceil_div(block.count, self.streams) * self.streams
-        self.k.locate(block.emit, KEY, block.start, block.count, padded)
-        self.v.locate(block.emit, KEY, block.start, block.count, block.count)
+        locate(block.emit, KEY, block.start, block.count, padded, self.k, self.v)
         panels = ceil_div(self.rows, self.panel)
         self.lookahead.begin(
             block.emit, block.start, self.end_key, panels * padded * (self.depth + self.width)
@@ -110,10 +109,12 @@ class Decode(Workgroup):
                 start: Integer, size: int, acc: list[Value], keys: list[Value] = keys
             ) -> list[Value]:
                 self.lookahead.advance(size * streams, self.depth + self.width)
-                for offset in range(0, size, lanes):
-                    loaded = [self.k.load(at, start + offset, min(lanes, size - offset)) for at in keys]
-                    queries = [self._at("q", row + j, start + offset).load(lanes) for j in range(self.panel)]
-                    acc = [fma(queries[n // streams], loaded[n % streams], old) for n, old in enumerate(acc)]
+                for first in range(0, size, 2 * lanes):
+                    runs = [self.k.load_run(at, start + first, min(2 * lanes, size - first)) for at in keys]
+                    for i, loaded in enumerate(zip(*runs, strict=True)):
+                        column = start + first + i * lanes
+                        queries = [self._at("q", row + j, column).load(lanes) for j in range(self.panel)]
+                        acc = [fma(queries[n // streams], loaded[n % streams], x) for n, x in enumerate(acc)]
                 return acc
 
             acc = fold_chunks(
@@ -148,7 +149,7 @@ class Decode(Workgroup):
         def multiply(first: Value, count: int, acc: list[Value]) -> list[Value]:
             self.lookahead.advance(count * size, self.depth + self.width)
             for key in (first + i for i in range(count)):
-                values = [self.v.load(self.v[key], column + i, min(lanes, size - i)) for i in offsets]
+                values = self.v.load_run(self.v[key], column, size)
                 acc = outer_product(
                     acc, [self._at("scores", row + j, key) for j in range(self.panel)], values
                 )
@@ -178,7 +179,7 @@ class Decode(Workgroup):
             for key in each(0, block.count):
                 with when(at_row.child({KEY: block.start + key})(self.loop.keep)):
                     weight = self._at("scores", row, key).load()
-                    acc.store(fma(weight, self.v.load(self.v[key], column, size), acc.load(lanes)))
+                    acc.store(fma(weight, self.v.load_run(self.v[key], column, size)[0], acc.load(lanes)))
 
     def write(self, store: Store, out: Rows) -> None:
         lanes = self.lanes
@@ -189,7 +190,6 @@ class Decode(Workgroup):
             emit.hoist([store.value], [ACC, COLUMN])
             for column, count in chunks(out.matrix.columns, lanes):
                 columns = minimum(integers(range(lanes)), count - 1) + as_value(column).to("int32")
-                value = emit.child({ACC: self._at("acc", row, column).load(lanes), COLUMN: columns})(
-                    store.value
-                )
+                acc = self._at("acc", row, column).load(lanes) * self.v.factor
+                value = emit.child({ACC: acc, COLUMN: columns})(store.value)
                 out.store(out[row], column, count, value.splat(lanes))

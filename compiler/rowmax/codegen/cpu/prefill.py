@@ -10,7 +10,7 @@ import math
 
 from rowmax.codegen.cpu import panels, vectors
 from rowmax.codegen.cpu.panels import KEY_STEP, Panels, Span
-from rowmax.codegen.cpu.rows import Rows, chunks
+from rowmax.codegen.cpu.rows import Rows, chunks, locate
 from rowmax.codegen.cpu.trim import trim
 from rowmax.codegen.cpu.words import Floats
 from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, is_finite, with_common_arrays
@@ -53,8 +53,7 @@ class Prefill(Workgroup):
 
     def step(self, block: Block) -> None:
         padded = ceil_div(block.count, KEY_STEP) * KEY_STEP
-        self.k.locate(block.emit, KEY, block.start, block.count, padded)
-        self.v.locate(block.emit, KEY, block.start, block.count, padded)
+        locate(block.emit, KEY, block.start, block.count, padded, self.k, self.v)
         self.lookahead.begin(block.emit, block.start, self.end_key, self.panels.work(self.vectors, padded))
         if self.has_mask:
             self._trim(block)

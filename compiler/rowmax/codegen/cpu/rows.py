@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from rowmax.codegen.cpu.vectors import resize
+from rowmax.codegen.cpu.vectors import pieces, resize
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import Matrix
 from rowmax.ir.control import each, loop
-from rowmax.ir.memory import Pointer, narrow, widen
+from rowmax.ir.memory import F8_FACTORS, Pointer, narrow, widen, widen_unscaled
 from rowmax.ir.value import Integer, Value, from_lanes, minimum
 from rowmax.trace.expr import Expr
 
@@ -26,13 +26,6 @@ class Rows:
     def is_dense(self) -> bool:
         return self._stride is None
 
-    def locate(self, emit: KernelEmitter, index: Expr, first: Value, count: Value, padded: Integer) -> None:
-        """List the rows from `first` on. Those that pad `count` repeat the last one."""
-        for i in each(0, padded):
-            (self.addresses + i).store(
-                emit.child({index: first + minimum(i, count - 1)})(self.matrix.address)
-            )
-
     def __getitem__(self, row: Integer) -> Value:
         """The address of a row."""
         return (self.addresses + row).load()
@@ -40,6 +33,19 @@ class Rows:
     def load(self, row: Value, column: Integer, count: int) -> Value:
         """`count` elements as a whole f32 vector, padded with zeros."""
         return widen(self.load_bits(row, column, count, self.lanes), self.matrix.dtype).to("float32")
+
+    @property
+    def factor(self) -> float:
+        """What `load_run` leaves out."""
+        return F8_FACTORS.get(self.matrix.dtype, 1.0)
+
+    def load_run(self, row: Value, column: Integer, count: int) -> list[Value]:
+        """`count` elements as whole vectors, over `factor`. A long run of f8 fills the 16-bit lanes."""
+        dtype, lanes = self.matrix.dtype, self.lanes
+        if dtype not in F8_FACTORS:
+            return [self.load(row, column + i, min(lanes, count - i)) for i in range(0, count, lanes)]
+        bits = self.load_bits(row, column, count, round_up(count, lanes))
+        return pieces(widen_unscaled(bits, dtype), lanes)
 
     def load_bits(self, row: Value, column: Integer, count: int, padded: int) -> Value:
         if self._stride is None:
@@ -58,6 +64,14 @@ class Rows:
         if self._stride is None:
             return Pointer.at(row, self.matrix.dtype) + column
         return Pointer.at(row + self._stride * column, self.matrix.dtype)
+
+
+def locate(emit: KernelEmitter, index: Expr, first: Value, count: Value, padded: Value, *lists: Rows) -> None:
+    """List the rows from `first` on. Those that pad `count` repeat the last one."""
+    for i in each(0, padded):
+        at_row = emit.child({index: first + minimum(i, count - 1)})
+        for rows in lists:
+            (rows.addresses + i).store(at_row(rows.matrix.address))
 
 
 def round_up(size: int, multiple: int) -> int:

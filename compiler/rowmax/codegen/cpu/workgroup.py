@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from rowmax.codegen.cpu import vectors
 from rowmax.codegen.cpu.lookahead import Lookahead
-from rowmax.codegen.cpu.rows import Rows
+from rowmax.codegen.cpu.rows import Rows, locate
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import KeyLoop, Store
 from rowmax.codegen.softmax import Scores, Softmax, attend, masked
@@ -114,7 +114,7 @@ class Workgroup(abc.ABC):
                 )
 
     def _rows(self, rows: Rows) -> Rows:
-        rows.locate(self.emit, ROW, self.first_row, self.rows, self.padded_rows())
+        locate(self.emit, ROW, self.first_row, self.rows, self.padded_rows(), rows)
         return rows
 
     @abc.abstractmethod
