@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, DynamicCache
 
 import rowmax.torch  # noqa: F401
 from benchmarks.harness import OURS, Bench, Call, close_to, lowest
@@ -16,6 +16,17 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = (512, 4096)
 CONTEXTS = (16, 128, 512, 1024, 2048, 4096, 8000)
 _TOLERANCE = 2e-3  # On logits that reach 30, after 30 layers.
+
+
+def _step_in_float64(module: Any, q: Any, k: Any, v: Any, mask: Any, scaling: float, **_: Any) -> Any:
+    """For one query, which sees every key."""
+    q, k, v = (x.double() for x in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scaling, enable_gqa=True)
+    return out.float().transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register("float64", _step_in_float64)
+AttentionMaskInterface.register("float64", lambda *_, **__: None)
 
 
 @functools.cache
@@ -47,8 +58,11 @@ def _speedup(bench: Bench, name: str, length: int, context: int = 0) -> float:
         # Each has a cache of its own that grows, so every step meets new shapes, as in `generate`.
         return functools.partial(_logits, who, tokens, _filled_cache(context) if context else None)
 
-    check = close_to(step("sdpa")().numpy(), _TOLERANCE)
-    return bench.case(name, {who: step(who) for who in (OURS, "sdpa")}, check=check).speedup
+    # Over a long cache sdpa's own rounding passes the tolerance, so a step is held to float64 attention.
+    baseline = step("sdpa")()
+    is_close = close_to((step("float64")() if context else baseline).numpy(), _TOLERANCE)
+    calls = {who: step(who) for who in (OURS, "sdpa")}
+    return bench.case(name, calls, check=lambda logits: logits.equal(baseline) or is_close(logits)).speedup
 
 
 def run(bench: Bench) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 import onnxruntime
 
 from benchmarks.harness import OURS, Bench, Case, close_to, geometric_mean, lowest
+from benchmarks.peers import aligned
 from models import MODELS, decoder_feeds, image_feeds, model_path, text_feeds
 from models.feeds import Feeds
 from rowmax import toolchain
@@ -97,6 +98,14 @@ def stock_iree(path: Path, *, upgrade: bool = False) -> Callable[[list[Any]], An
     return call
 
 
+def _next_token_feeds(session: Any, past: int) -> Feeds:
+    """With the model's own cache. On a random one, a change of one ulp moves the logits by the tolerance."""
+    feeds = decoder_feeds(session, seq=1, past=past)
+    slots = [entry.name.replace("present.", "past.") for entry in session.get_outputs()[1:]]
+    cache = session.run(None, decoder_feeds(session, seq=past))[1:]
+    return feeds | {slot: aligned(array) for slot, array in zip(slots, cache, strict=True)}
+
+
 def run(bench: Bench) -> None:
     model, sentences = _Model(bench, "minilm"), []
     for batch, length in SENTENCES:
@@ -110,7 +119,7 @@ def run(bench: Bench) -> None:
             prefill += model.time(f"{label} prefill {length}", functools.partial(decoder_feeds, seq=length))
         for past in CACHES:
             decode += model.time(
-                f"{label} decode after {past}", functools.partial(decoder_feeds, seq=1, past=past)
+                f"{label} decode after {past}", functools.partial(_next_token_feeds, past=past)
             )
         decoders[label] = prefill, decode
         everything += prefill + decode
