@@ -66,7 +66,8 @@ def main() -> int:
             except WrongOutputError as error:
                 console.print(str(error))
                 return 1
-            _show(console, bench)
+            finally:  # What was measured before a failure or Ctrl-C took minutes.
+                _show(console, bench)
     if options.json:
         figures = {
             "machine": machine,

@@ -27,7 +27,7 @@ from rowmax_runtime import devices
 PEER, STOCK = "onnxruntime", "stock IREE"
 SENTENCES = [(1, 32), (1, 128), (1, 512), (4, 64), (8, 32), (8, 128), (8, 512)]
 """Batch sizes and lengths."""
-PROMPTS, CACHES = (32, 128, 512), (32, 256, 1024)
+PROMPTS, CACHES = (32, 128, 512), (32, 256, 1000)
 _TOLERANCE = 2e-3
 
 
