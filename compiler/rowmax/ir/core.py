@@ -90,10 +90,6 @@ class Op:
     def set(self, name: str, value: object) -> None:
         self.raw.attributes[name] = encode(value)
 
-    def unset(self, name: str) -> None:
-        if name in self.raw.attributes:
-            del self.raw.attributes[name]
-
     def set_operand(self, position: int, value: Value) -> None:
         self.raw.operands[position] = value.raw
 

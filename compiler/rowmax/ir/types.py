@@ -34,6 +34,10 @@ def itemsize(dtype: str) -> int:
     return int(bits[0]) // 8 if bits else 1
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 @dataclass(frozen=True)
 class Type:
     """A scalar, vector or tensor type. Any other type is a scalar whose `dtype` is its MLIR spelling."""

@@ -13,11 +13,12 @@ from rowmax.codegen.cpu.few_rows import multiply_few
 from rowmax.codegen.cpu.left import Left, is_read_in_place
 from rowmax.codegen.cpu.products import RegisterTile, RowPointers, Span, shifted, strided
 from rowmax.codegen.cpu.right import Block, Panels, Right
-from rowmax.codegen.cpu.rows import CACHE_LINE, round_up
+from rowmax.codegen.cpu.rows import CACHE_LINE
 from rowmax.codegen.cpu.schedule import STACK_BYTES
 from rowmax.ir.control import each, when
 from rowmax.ir.emit import Emitter
 from rowmax.ir.memory import stack
+from rowmax.ir.types import round_up
 from rowmax.ir.value import Value, as_value, maximum, minimum, select
 from rowmax.trace import expr as ex
 from rowmax.trace.variables import COLUMN, KEY, SCORE

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 
 from rowmax.codegen.cpu import vectors
 from rowmax.codegen.cpu.microkernel import as_rows, outer_product
-from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, fold_unrolled, locate, round_up
+from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, fold_unrolled, locate
 from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, is_finite, with_common_arrays
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import KeyLoop, Store
 from rowmax.ir.control import each, loop, when
 from rowmax.ir.memory import Pointer
+from rowmax.ir.types import round_up
 from rowmax.ir.value import (
     Integer,
     Value,

@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from rowmax.codegen.cpu.elements import PLACE, Elements
 from rowmax.codegen.cpu.left import Left, is_read_in_place
 from rowmax.codegen.cpu.products import Ahead, RegisterTile, Span, cores_of, share, strided
-from rowmax.codegen.cpu.rows import round_up
 from rowmax.ir.control import each, when
 from rowmax.ir.launch import Buffer, launch
 from rowmax.ir.memory import Pointer, stack
-from rowmax.ir.types import itemsize
+from rowmax.ir.types import itemsize, round_up
 from rowmax.ir.value import Integer, Value, as_value, ceil_div, maximum, minimum, select
 from rowmax.target import Target
 from rowmax.trace import expr as ex

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from rowmax.codegen.cpu import vectors
 from rowmax.codegen.cpu.lookahead import Lookahead
 from rowmax.codegen.cpu.microkernel import as_rows, outer_product
-from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, fold_unrolled, round_up
+from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, fold_unrolled
 from rowmax.codegen.cpu.words import Floats, pair_weights
 from rowmax.ir.control import each, loop
 from rowmax.ir.memory import Pointer
+from rowmax.ir.types import round_up
 from rowmax.ir.value import Integer, Value, ceil_div, fma
 from rowmax.schedule import Tiling
 

@@ -9,6 +9,7 @@ from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import Matrix
 from rowmax.ir.control import each, loop
 from rowmax.ir.memory import F8_FACTORS, Pointer, narrow, widen, widen_unscaled
+from rowmax.ir.types import round_up
 from rowmax.ir.value import Integer, Value, from_lanes, minimum
 from rowmax.trace.expr import Expr
 
@@ -72,10 +73,6 @@ def locate(emit: KernelEmitter, index: Expr, first: Value, count: Value, padded:
         at_row = emit.child({index: first + minimum(i, count - 1)})
         for rows in lists:
             (rows.addresses + i).store(at_row(rows.matrix.address))
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def chunks(size: int, step: int) -> Iterator[tuple[Integer, int]]:

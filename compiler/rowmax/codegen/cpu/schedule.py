@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from rowmax.codegen.cpu import decode, prefill
 from rowmax.codegen.cpu.panels import KEY_STEP
-from rowmax.codegen.cpu.rows import CACHE_LINE, round_up
+from rowmax.codegen.cpu.rows import CACHE_LINE
 from rowmax.codegen.cpu.workgroup import Arrays
-from rowmax.ir.types import itemsize
+from rowmax.ir.types import itemsize, round_up
 from rowmax.schedule import Schedule, Shape, Tiling
 
 STACK_BYTES = 112 * 1024

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeVar
 
-from rowmax.codegen.gpu.vectors import round_up
+from rowmax.ir.types import round_up
 from rowmax.ir.value import Value
 
 CHUNK = 8

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rowmax.codegen.gpu.layouts import Layout, RowMajor
-from rowmax.codegen.gpu.vectors import round_up
 from rowmax.ir import gpu
 from rowmax.ir.core import Op
 from rowmax.ir.memory import Pointer
+from rowmax.ir.types import round_up
 from rowmax.ir.value import Value
 
 TILE = 16

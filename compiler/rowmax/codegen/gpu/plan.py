@@ -9,9 +9,8 @@ from functools import cached_property
 from rowmax.codegen.gpu.layouts import CHUNK, Layout, RowMajor
 from rowmax.codegen.gpu.machine import TILE, Instruction, Machine
 from rowmax.codegen.gpu.operands import Operands
-from rowmax.codegen.gpu.vectors import round_up
 from rowmax.ir.gpu import WIDEST
-from rowmax.ir.types import itemsize
+from rowmax.ir.types import itemsize, round_up
 from rowmax.schedule import Shape, Tiling
 
 

@@ -15,7 +15,7 @@ from rowmax.codegen.gpu.rows import Columns, Rows, settle
 from rowmax.ir import gpu
 from rowmax.ir.control import when
 from rowmax.ir.memory import Pointer
-from rowmax.ir.types import itemsize
+from rowmax.ir.types import itemsize, round_up
 from rowmax.ir.value import Value, integers, minimum, shuffle
 from rowmax.trace.expr import Expr
 
@@ -32,7 +32,7 @@ class Stage:
         self.source, self.layout = source, layout
         self._along, self._operands, self._machine = along, operands, threads.machine
         self._size = itemsize(operands.dtype)
-        self.plane_bytes = vectors.round_up(layout.size * self._size, gpu.WIDEST)
+        self.plane_bytes = round_up(layout.size * self._size, gpu.WIDEST)
         self.planes = [
             (memory + plane * self.plane_bytes).as_type(bits_type(operands.dtype))
             for plane in range(operands.planes(source.dtype))

@@ -7,10 +7,6 @@ from collections.abc import Callable, Sequence
 from rowmax.ir.value import Value, shuffle
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def part(value: Value, first: int, count: int) -> Value:
     return value if count == value.lanes else shuffle(value, value, range(first, first + count))
 
