@@ -30,15 +30,16 @@ class Scores(Protocol):
         """Replace each score by its weight, and give the sum of each row."""
 
 
-def attend(state: Softmax, scores: Scores, exp2: Callable[[Value], Value]) -> tuple[Softmax, Value]:
+def attend(state: Softmax, scores: Scores, decay: Callable[[Value], Value]) -> tuple[Softmax, Value]:
     """Fold one block of keys into the running softmax.
 
     Leaves the weights P in `scores`. The caller finishes with `acc = rescale * acc + P V`.
+    `decay(x)` is e**-x, for x from 0 up.
     """
     peak = maximum(scores.row_max(), state.peak)
     # Subtract before changing the base: the lowest float, a common mask, times log2(e) would overflow.
-    rescale = exp2((state.peak - peak) * LOG2_E)
-    total = scores.weigh(lambda score: exp2((score - _repeated(peak, score)) * LOG2_E))
+    rescale = decay(peak - state.peak)
+    total = scores.weigh(lambda score: decay(_repeated(peak, score) - score))
     return Softmax(peak, state.total * rescale + total), rescale
 
 

@@ -24,7 +24,7 @@
 // CHECK-NOT: arith.{{extf|truncf}}
 // CHECK: arith.subf {{.*}} : vector<[[LANES]]xf32>
 // CHECK-NOT: arith.{{extf|truncf}}
-// CHECK: arith.constant dense<1.44269502> : vector<[[LANES]]xf32>
+// CHECK: arith.constant dense<-1.44269502> : vector<[[LANES]]xf32>
 // CHECK-NOT: arith.{{extf|truncf}}
 // CHECK: arith.shli {{.*}} : vector<[[LANES]]xi32>
 // CHECK-NOT: arith.{{extf|truncf}}
@@ -42,12 +42,12 @@
 // CHECK-NEXT: arith.addf %[[RESCALED]],
 // CHECK-NOT: arith.truncf
 
-// 4. The accumulator is loaded as f32, rescaled, and gains P V.
-// CHECK: llvm.load {{.*}} -> vector<[[LANES]]xf32>
-// CHECK-NOT: arith.truncf
+// 4. P V in a tile of registers, which is added to the rescaled f32 accumulator.
 // CHECK: scf.for {{.*}} -> (vector<[[LANES]]xf32>, vector<[[LANES]]xf32>, vector<[[LANES]]xf32>, vector<[[LANES]]xf32>
 // CHECK-NOT: arith.{{extf|truncf}}
 // CHECK: llvm.intr.fmuladd{{.*}} -> vector<[[LANES]]xf32>
+// CHECK-NOT: arith.truncf
+// CHECK: llvm.load {{.*}} -> vector<[[LANES]]xf32>
 // CHECK-NOT: arith.truncf
 
 // After the loop: the reciprocal of the sum, a product, and the truncation.

@@ -11,18 +11,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rowmax.codegen.cpu import vectors
+from rowmax.codegen.cpu.lookahead import Lookahead
 from rowmax.codegen.cpu.microkernel import as_rows, outer_product
-from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, fold_unrolled, locate
-from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, is_finite, with_common_arrays
+from rowmax.codegen.cpu.rows import chunks, fold_chunks, fold_unrolled, locate
+from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, with_common_arrays
 from rowmax.codegen.emitter import KernelEmitter
-from rowmax.codegen.keyloop import KeyLoop, Store
-from rowmax.ir.control import each, loop, when
+from rowmax.codegen.keyloop import KeyLoop
+from rowmax.ir.control import each, when
 from rowmax.ir.memory import Pointer
 from rowmax.ir.types import round_up
 from rowmax.ir.value import (
     Integer,
     Value,
-    as_value,
     ceil_div,
     fma,
     integers,
@@ -32,7 +32,7 @@ from rowmax.ir.value import (
     shuffle,
 )
 from rowmax.schedule import Tiling
-from rowmax.trace.variables import ACC, COLUMN, KEY, PEAK, ROW, TOTAL
+from rowmax.trace.variables import KEY, ROW
 
 _VECTORS_PER_STEP = 8
 
@@ -40,7 +40,8 @@ _VECTORS_PER_STEP = 8
 def arrays(tiling: Tiling, depth: int, width: int) -> Arrays:
     rows, lanes = round_up(tiling.rows, tiling.options["panel"]), tiling.options["lanes"]
     lengths = {"q": round_up(depth, lanes), "acc": round_up(width, lanes), "scores": tiling.keys}
-    return with_common_arrays({name: rows * length for name, length in lengths.items()}, tiling, rows, rows)
+    common = with_common_arrays({name: rows * length for name, length in lengths.items()}, tiling, rows, rows)
+    return {**common, "next_rows": ("int64", 2 * tiling.keys + 1)}
 
 
 @dataclass(frozen=True)
@@ -61,21 +62,21 @@ class Decode(Workgroup):
         self.depth, self.width = loop.q.columns, loop.v.columns
         super().__init__(loop, emit, arrays(loop.tiling, self.depth, self.width))
         self.panel, self.streams = loop.tiling.options["panel"], loop.tiling.options["streams"]
+        self.lookahead, self.v_factor = Lookahead(loop, self.stack["next_rows"]), self.v.factor
 
     def padded_rows(self) -> Value:
         return ceil_div(self.rows, self.panel) * self.panel
 
     def _at(self, name: str, row: Integer, index: Integer = 0) -> Pointer:
-        length = {"q": self.depth, "acc": self.width, "scores": self.loop.tiling.keys}[name]
+        length = {"q": self.depth, "scores": self.loop.tiling.keys}[name]
         return self.stack[name] + (row * round_up(length, self.lanes) + index)
 
-    def begin(self, q: Rows) -> None:
-        scale = self.emit(self.loop.scale)
+    def begin(self) -> None:
+        q, scale = self.q, self.emit(self.loop.scale)
         for row in each(0, self.padded_rows()):
             for column, count in chunks(self.depth, self.lanes):
                 self._at("q", row, column).store(q.load(q[row], column, count) * scale * self.k.factor)
-            for column in each(0, self.width, self.lanes):
-                self._at("acc", row, column).store(vectors.splat(0.0, self.lanes))
+            self.acc.clear(row)
             self.reset(row)
 
     def step(self, block: Block) -> None:
@@ -89,14 +90,12 @@ class Decode(Workgroup):
             self._score(block, row)
         for row in each(0, self.padded_rows()):
             self._soften(block, row)
-        for is_careful in self.accumulations(block, lambda: self._values_are_finite(block)):
-            if is_careful:
-                for row in each(0, self.rows):
-                    self._accumulate_kept(block, row)
-            else:
-                for row in each(0, self.rows, self.panel):
-                    for column, size in chunks(self.width, self.streams * self.lanes):
-                        self._accumulate(block, row, column, size)
+        self.accumulate(block)
+
+    def accumulate_all(self, block: Block) -> None:
+        for row in each(0, self.rows, self.panel):
+            for column, size in chunks(self.width, self.streams * self.lanes):
+                self._accumulate(block, row, column, size)
 
     def _at_row(self, emit: KernelEmitter, row: Value) -> KernelEmitter:
         return emit.child({ROW: self.first_row + minimum(row, self.rows - 1)})
@@ -139,12 +138,15 @@ class Decode(Workgroup):
             last = self._at("scores", row, block.count // lanes * lanes)
             last.store(select(integers(range(lanes)) < count % lanes, last.load(lanes), -math.inf))
         self.advance(
-            row, _RowScores(StoredScores(self._at("scores", row), 0, ceil_div(block.count, lanes), lanes, 1))
+            row,
+            _RowScores(
+                StoredScores(self._at("scores", row), 0, ceil_div(block.count, lanes), lanes, lanes, 1)
+            ),
         )
 
     def _accumulate(self, block: Block, row: Value, column: Integer, size: int) -> None:
         lanes, offsets = self.lanes, range(0, size, self.lanes)
-        tile = [self._at("acc", row + j, column + offset) for j in range(self.panel) for offset in offsets]
+        tile = [self.acc.at(row + j, column + offset) for j in range(self.panel) for offset in offsets]
         rescale = [(self.stack["rescale"] + (row + j) * lanes).load(lanes) for j in range(self.panel)]
 
         def multiply(first: Value, count: int, acc: list[Value]) -> list[Value]:
@@ -161,36 +163,9 @@ class Decode(Workgroup):
         for at, value in zip(tile, fold_unrolled(0, block.count, unroll, acc, multiply), strict=True):
             at.store(value)
 
-    def _values_are_finite(self, block: Block) -> Value:
-        def check_row(key: Value, state: list[Value]) -> list[Value]:
-            def check(start: Integer, size: int, state: list[Value]) -> list[Value]:
-                return [self.v.load(self.v[key], start, size) * 0.0 + state[0]]
+    def weight(self, row: Value, key: Value) -> Pointer:
+        return self._at("scores", row, key)
 
-            return [fold_chunks(self.width, self.lanes, [zeros], check)[0] + state[0]]
-
-        zeros = vectors.splat(0.0, self.lanes)
-        return is_finite(loop(0, block.count, 1, [zeros], check_row)[0])
-
-    def _accumulate_kept(self, block: Block, row: Value) -> None:
-        lanes, at_row = self.lanes, self._at_row(block.emit, row)
-        rescale = (self.stack["rescale"] + row * lanes).load(lanes)
-        for column, size in chunks(self.width, lanes):
-            acc = self._at("acc", row, column)
-            acc.store(acc.load(lanes) * rescale)
-            for key in each(0, block.count):
-                with when(at_row.child({KEY: block.start + key})(self.loop.keep)):
-                    weight = self._at("scores", row, key).load()
-                    acc.store(fma(weight, self.v.load_run(self.v[key], column, size)[0], acc.load(lanes)))
-
-    def write(self, store: Store, out: Rows) -> None:
-        lanes = self.lanes
-        for row in each(0, self.rows):
-            state = self.state(row)
-            total = vectors.across(operator.add, state.total)
-            emit = self._at_row(self.emit, row).child({PEAK: state.peak, TOTAL: total})
-            emit.hoist([store.value], [ACC, COLUMN])
-            for column, count in chunks(out.matrix.columns, lanes):
-                columns = minimum(integers(range(lanes)), count - 1) + as_value(column).to("int32")
-                acc = self._at("acc", row, column).load(lanes) * self.v.factor
-                value = emit.child({ACC: acc, COLUMN: columns})(store.value)
-                out.store(out[row], column, count, value.splat(lanes))
+    def of_row(self, name: str, row: Value) -> Value:
+        value = (self.stack[name] + row * self.lanes).load(self.lanes)
+        return vectors.across(operator.add, value) if name == "total" else value

@@ -1,123 +1,135 @@
-"""The prefill schedule: query rows across the lanes.
+"""The prefill schedule: for the scores, query rows lie across the lanes.
 
-The softmax then needs no reduction across lanes, and both products broadcast elements of K or V against
-vectors of rows. Only Q and the output are transposed.
+The softmax then needs no reduction across lanes. The first product broadcasts elements of K, and the second
+broadcasts weights against rows of V, so only Q is transposed.
 """
 
 from __future__ import annotations
 
 import math
 
-from rowmax.codegen.cpu import panels, vectors
+from rowmax.codegen.cpu import panels, strips, vectors
+from rowmax.codegen.cpu.lookahead import Queue
 from rowmax.codegen.cpu.panels import KEY_STEP, Panels, Span
-from rowmax.codegen.cpu.rows import Rows, chunks, locate
+from rowmax.codegen.cpu.rows import locate
+from rowmax.codegen.cpu.strips import Strips
 from rowmax.codegen.cpu.trim import trim
-from rowmax.codegen.cpu.words import Floats
-from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, is_finite, with_common_arrays
+from rowmax.codegen.cpu.words import Floats, pair_weights
+from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, with_common_arrays
 from rowmax.codegen.emitter import KernelEmitter
-from rowmax.codegen.keyloop import KeyLoop, Store
-from rowmax.ir.control import each
-from rowmax.ir.value import Value, as_value, ceil_div, fma, integers, minimum, select
+from rowmax.codegen.keyloop import KeyLoop
+from rowmax.ir.control import each, when
+from rowmax.ir.memory import Pointer
+from rowmax.ir.types import round_up
+from rowmax.ir.value import Value, as_value, ceil_div, integers, minimum, select
 from rowmax.schedule import Tiling
-from rowmax.trace.variables import ACC, COLUMN, KEY, PEAK, ROW, TOTAL
+from rowmax.trace.variables import KEY, ROW
 
 _KEYS_AT_ONCE = 4
 
 
-def arrays(tiling: Tiling, depth: int, width: int) -> Arrays:
-    units = tiling.rows // tiling.options["lanes"]
-    common = with_common_arrays(panels.sizes(tiling, depth, width), tiling, tiling.rows, units)
-    return {**common, "spans": ("int64", 2 * units)}
+def arrays(tiling: Tiling, depth: int, width: int, copies_keys: bool) -> Arrays:
+    """Copies of K and of V take turns in one array."""
+    height, lanes = panels.height(tiling), tiling.options["lanes"]
+    rows = round_up(tiling.rows, height)
+    copied = max(tiling.keys * panels.key_pitch(tiling, depth) * copies_keys, strips.size(tiling, width))
+    floats = {**panels.sizes(tiling, depth), "acc": rows * round_up(width, lanes), "copied": copied}
+    return {
+        **with_common_arrays(floats, tiling, rows, rows // lanes),
+        "spans": ("int64", 2 * rows // height),
+        "queue": ("int64", tiling.rows + tiling.keys + max(tiling.rows, tiling.keys) + Queue.SLACK),
+        "is_first": ("int64", 1),
+    }
 
 
 class Prefill(Workgroup):
     def __init__(self, loop: KeyLoop, emit: KernelEmitter, words: Floats) -> None:
-        super().__init__(loop, emit, arrays(loop.tiling, loop.q.columns, loop.v.columns))
-        self.panels = Panels(loop.tiling, self.k, self.v, self.stack, words, self.lookahead)
-        self.vectors, self.scale = ceil_div(self.rows, self.lanes), emit(loop.scale)
+        tiling = loop.tiling
+        super().__init__(
+            loop, emit, arrays(tiling, loop.q.columns, loop.v.columns, not words.is_in_place(loop.k))
+        )
+        self.words, self.queue = words, Queue(self.stack["queue"], (loop.q, loop.k, loop.v))
+        self.panels = Panels(tiling, self.k, self.stack, words, self.queue)
+        self.strips = Strips(tiling, self.v, self.stack["copied"], words, self.panels, self.acc)
+        self.scale = emit(loop.scale)
 
     def padded_rows(self) -> Value:
-        return self.vectors * self.lanes
+        return ceil_div(self.rows, self.lanes) * self.lanes
 
-    def _at_rows(self, emit: KernelEmitter, vector: Value) -> KernelEmitter:
-        first = (self.first_row + vector * self.lanes).to("int32")
-        last = (self.first_row + self.rows - 1).to("int32")
-        return emit.child({ROW: minimum(integers(range(self.lanes)) + first, last)})
-
-    def begin(self, q: Rows) -> None:
-        for vector in each(0, self.vectors):
-            self.panels.load_queries(q, vector, self.scale)
-            for column in each(0, self.loop.v.columns):
-                self.panels.at("acc", vector, column).store(vectors.splat(0.0, self.lanes))
+    def begin(self) -> None:
+        self.stack["is_first"].store(as_value(1))
+        for vector in each(0, ceil_div(self.rows, self.lanes)):
             self.reset(vector)
+        for row in each(0, self.rows):
+            self.acc.clear(row)
 
     def step(self, block: Block) -> None:
-        padded = ceil_div(block.count, KEY_STEP) * KEY_STEP
+        padded, height = ceil_div(block.count, KEY_STEP) * KEY_STEP, self.panels.height
+        is_first = self.stack["is_first"].load().ne(0)
+        self.stack["is_first"].store(as_value(0))
         locate(block.emit, KEY, block.start, block.count, padded, self.k, self.v)
-        self.lookahead.begin(block.emit, block.start, self.end_key, self.panels.work(self.vectors, padded))
-        if self.has_mask:
-            self._trim(block)
+        self._fill_queue(block, is_first)
         self.panels.load_keys(padded)
-        for panel in self.panels.each(self.vectors):
-            self.panels.score(panel, self._span(block, panel.vector), self.scale)
-        for vector in each(0, self.vectors):
-            self._soften(block, vector)
-        poison = self.panels.load_values(block.count)
-        for is_careful in self.accumulations(block, lambda: is_finite(poison)):
-            if is_careful:
-                for vector in each(0, self.vectors):
-                    self._accumulate_kept(block, vector)
-            else:
-                for panel in self.panels.each(self.vectors):
-                    self.panels.accumulate(panel, self._span(block, panel.vector))
+        for panel in each(0, self.rows, height):
+            end = minimum(panel + height, self.rows)
+            with when(is_first):  # As late as this, all but the first panel's rows have been prefetched.
+                for row in each(panel, end, self.lanes):
+                    self.panels.load_queries(self.q, row, self.scale)
+            if self.has_mask:
+                limits = trim(self.loop.keep, block, self.first_row + panel, self.first_row + end - 1)
+                for i, limit in enumerate(limits):
+                    (self._span_of(panel) + i).store(limit)
+            span = self.span(block, panel)
+            self.panels.score(panel, end, span, self.scale)
+            for row in each(panel, end, self.lanes):
+                self._soften(block, row, span)
+        self.accumulate(block)
 
-    def _trim(self, block: Block) -> None:
-        rows = self.loop.tiling.options["panel"] * self.lanes
-        for row in each(0, self.rows, rows):
-            last_row = self.first_row + minimum(row + rows, self.rows) - 1
-            for i, limit in enumerate(trim(self.loop.keep, block, self.first_row + row, last_row)):
-                (self.stack["spans"] + (row // rows * 2 + i)).store(limit)
+    def _fill_queue(self, block: Block, is_first: Value) -> None:
+        """With what will be read next, in that order."""
+        loop, queue, after = self.loop, self.queue, block.start + block.count
+        queue.clear()
+        queue.add(self.panels.height, select(is_first, self.rows, 0), self.q.__getitem__)
+        queue.add(0, block.count, self.v.__getitem__)
+        end = minimum(after + loop.tiling.keys, self.end_key)
+        queue.add(after, end, lambda key: block.emit.child({KEY: key})(loop.k.address))
+        out = loop.stores[0].matrix.address
+        rows = select(after < self.end_key, 0, self.rows)
+        queue.add(self.first_row, self.first_row + rows, lambda row: self.emit.child({ROW: row})(out))
+        queue.close()
 
-    def _span(self, block: Block, vector: Value) -> Span:
+    def _span_of(self, row: Value) -> Pointer:
+        return self.stack["spans"] + row // self.panels.height * 2
+
+    def span(self, block: Block, row: Value) -> Span:
         if not self.has_mask:
             return 0, block.count
-        span = self.stack["spans"] + vector // self.loop.tiling.options["panel"] * 2
-        return span.load(), (span + 1).load()
+        return self._span_of(row).load(), (self._span_of(row) + 1).load()
 
-    def _soften(self, block: Block, vector: Value) -> None:
-        (first, end), scores = self._span(block, vector), self.panels.at("scores", vector)
+    def _soften(self, block: Block, row: Value, span: Span) -> None:
+        (first, end), scores, pitch = span, self.panels.at("scores", row), self.panels.height
         for is_partial in self.modifications(block):
-            modify = self.modifier(self._at_rows(block.emit, vector), is_partial)
+            last = (self.first_row + self.rows - 1).to("int32")
+            rows = minimum(integers(range(self.lanes)) + (self.first_row + row).to("int32"), last)
+            modify = self.modifier(block.emit.child({ROW: rows}), is_partial)
             for key in each(first, end):
-                modify(scores + key * self.lanes, block.start + key)
+                modify(scores + key * pitch, block.start + key)
         for key in each(end, ceil_div(end, _KEYS_AT_ONCE) * _KEYS_AT_ONCE):
-            (scores + key * self.lanes).store(vectors.splat(-math.inf, self.lanes))
-        self.advance(vector, StoredScores(scores, first, end, self.lanes, _KEYS_AT_ONCE))
+            (scores + key * pitch).store(vectors.splat(-math.inf, self.lanes))
+        self.advance(row // self.lanes, StoredScores(scores, first, end, self.lanes, pitch, _KEYS_AT_ONCE))
 
-    def _accumulate_kept(self, block: Block, vector: Value) -> None:
-        lanes, at_rows = self.lanes, self._at_rows(block.emit, vector)
-        rescale = (self.stack["rescale"] + vector * lanes).load(lanes)
-        for column in each(0, self.loop.v.columns):
-            acc = self.panels.at("acc", vector, column)
-            acc.store(acc.load(lanes) * rescale)
-            for key in each(*self._span(block, vector)):
-                weight, old = self.panels.at("scores", vector, key).load(lanes), acc.load(lanes)
-                new = fma(weight, self.v.load(self.v[key], column, 1)[0], old)
-                acc.store(select(at_rows.child({KEY: block.start + key})(self.loop.keep), new, old))
+    def accumulate_all(self, block: Block) -> None:
+        if self.words.elements > 1:  # The softmax has padded the weights with zeros to a whole pair.
+            for row in each(0, self.rows, self.lanes):
+                for key in each(*self.span(block, row), 2):
+                    pair = [self.weight(row, key + i) for i in (0, 1)]
+                    pair[0].store(pair_weights([place.load(self.lanes) for place in pair]))
+        self.strips.accumulate(
+            self.rows, block.count, lambda row: self.span(block, row), self.stack["rescale"]
+        )
 
-    def write(self, store: Store, out: Rows) -> None:
-        lanes = self.lanes
-        for vector in each(0, self.vectors):
-            state = self.state(vector)
-            emit = self._at_rows(self.emit, vector).child({PEAK: state.peak, TOTAL: state.total})
-            emit.hoist([store.value], [ACC, COLUMN])
-            rows = [out[vector * lanes + lane] for lane in range(lanes)]
-            for column, count in chunks(out.matrix.columns, lanes):
-                values = []
-                for index in (as_value(column + i) for i in range(count)):
-                    acc = self.panels.at("acc", vector, index).load(lanes)
-                    values.append(emit.child({ACC: acc, COLUMN: index})(store.value).splat(lanes))
-                transposed = vectors.transpose(values + values[:1] * (lanes - count))
-                # Lanes past the last row repeat it, so they write the same values to the same place.
-                for row, value in zip(rows, transposed, strict=True):
-                    out.store(row, column, count, value)
+    def weight(self, row: Value, key: Value) -> Pointer:
+        return self.panels.at("scores", row) + key * self.panels.height
+
+    def of_row(self, name: str, row: Value) -> Value:
+        return (self.stack[name] + row).load().splat(self.lanes)

@@ -23,10 +23,6 @@ class Rows:
         self.matrix, self.addresses, self.lanes = matrix, addresses, lanes
         self._stride = None if matrix.column_stride is None else emit(matrix.column_stride)
 
-    @property
-    def is_dense(self) -> bool:
-        return self._stride is None
-
     def __getitem__(self, row: Integer) -> Value:
         """The address of a row."""
         return (self.addresses + row).load()
@@ -50,18 +46,18 @@ class Rows:
 
     def load_bits(self, row: Value, column: Integer, count: int, padded: int) -> Value:
         if self._stride is None:
-            return resize(self._at(row, column).load_bits(count), padded)
-        return resize(from_lanes([self._at(row, column + i).load_bits() for i in range(count)]), padded)
+            return resize(self.at(row, column).load_bits(count), padded)
+        return resize(from_lanes([self.at(row, column + i).load_bits() for i in range(count)]), padded)
 
     def store(self, row: Value, column: Integer, count: int, value: Value) -> None:
         bits = narrow(value, self.matrix.dtype)
         if self._stride is None and count > 1:
-            self._at(row, column).store_bits(resize(bits, count))
+            self.at(row, column).store_bits(resize(bits, count))
         else:
             for i in range(count):
-                self._at(row, column + i).store_bits(bits[i])
+                self.at(row, column + i).store_bits(bits[i])
 
-    def _at(self, row: Value, column: Integer) -> Pointer:
+    def at(self, row: Value, column: Integer) -> Pointer:
         if self._stride is None:
             return Pointer.at(row, self.matrix.dtype) + column
         return Pointer.at(row + self._stride * column, self.matrix.dtype)

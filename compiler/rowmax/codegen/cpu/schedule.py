@@ -59,7 +59,7 @@ def prefill_tilings(shape: Shape, lanes: int, registers: int, pairs: bool) -> li
         for panel, broadcasts in tiles
         for options in [{"lanes": lanes, "panel": panel, "broadcasts": broadcasts, "pairs": int(pairs)}]
         for rows in range(panel * lanes, 193, panel * lanes)
-        for keys in range(KEY_STEP, 97, KEY_STEP)
+        for keys in range(KEY_STEP, 129, KEY_STEP)
     ]
 
     def overhead(tiling: Tiling) -> float:
@@ -69,7 +69,7 @@ def prefill_tilings(shape: Shape, lanes: int, registers: int, pairs: bool) -> li
         loads = (panel + broadcasts) / (panel * broadcasts)
         return 5 / tiling.rows + 2.5 / tiling.keys + max(loads - 0.6, 0) / 2
 
-    fitting = (t for t in candidates if _bytes(prefill.arrays(t, shape.depth, shape.width)) <= STACK_BYTES)
+    fitting = (t for t in candidates if _fits(_prefill_arrays(shape, t)))
     return sorted(fitting, key=overhead)
 
 
@@ -114,15 +114,18 @@ def check_schedule(shape: Shape, schedule: Schedule) -> None:
             f"broadcasts divide {KEY_STEP}": KEY_STEP % first.options["broadcasts"] == 0,
             "decode keys are a multiple of 16": second.keys % 16 == 0,
             "streams divide 16": 16 % second.options["streams"] == 0,
-            f"the tiles fit {STACK_BYTES} bytes of stack": all(
-                _bytes(kernel.arrays(tiling, shape.depth, shape.width)) <= STACK_BYTES
-                for kernel, tiling in ((prefill, first), (decode, second))
-            ),
+            f"the tiles fit {STACK_BYTES} bytes of stack": _fits(_prefill_arrays(shape, first))
+            and _fits(decode.arrays(second, shape.depth, shape.width)),
         }
     for rule, holds in rules.items():
         if not holds:
             raise ValueError(f"a CPU schedule needs that {rule}")
 
 
-def _bytes(arrays: Arrays) -> int:
-    return sum(round_up(itemsize(dtype) * length, CACHE_LINE) for dtype, length in arrays.values())
+def _prefill_arrays(shape: Shape, tiling: Tiling) -> Arrays:
+    return prefill.arrays(tiling, shape.depth, shape.width, copies_keys=shape.k_dtype != "float32")
+
+
+def _fits(arrays: Arrays) -> bool:
+    sizes = (round_up(itemsize(dtype) * length, CACHE_LINE) for dtype, length in arrays.values())
+    return sum(sizes) <= STACK_BYTES

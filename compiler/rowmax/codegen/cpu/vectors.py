@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
+from rowmax.codegen.softmax import LOG2_E
 from rowmax.ir.types import vector
-from rowmax.ir.value import Value, constant, fma, maximum, shuffle
+from rowmax.ir.value import Value, constant, fma, maximum, minimum, shuffle
 
 # 2**x on [-1/2, 1/2], highest power first: the least relative error (2e-7) among those exact at 0.
 _EXP2 = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)
@@ -18,8 +19,18 @@ def exp2(x: Value) -> Value:
     """2**x for x up to 0. Exactly 0 from -127 down, so that no weight is denormal. NaN stays NaN."""
     x = maximum(-127.0, x)
     shifted = x + _ROUNDER
-    fraction = x - (shifted - _ROUNDER)
-    result = constant(_EXP2[0], x.type)
+    return _power(shifted, x - (shifted - _ROUNDER))
+
+
+def decay(x: Value) -> Value:
+    """e**-x for x from 0 up, with the limits of `exp2`."""
+    x = minimum(127 / LOG2_E, x)
+    shifted = fma(x, -LOG2_E, _ROUNDER)
+    return _power(shifted, fma(x, -LOG2_E, _ROUNDER - shifted))
+
+
+def _power(shifted: Value, fraction: Value) -> Value:
+    result = constant(_EXP2[0], fraction.type)
     for coefficient in _EXP2[1:]:
         result = fma(result, fraction, coefficient)
     return result * (shifted.bitcast("int32") << 23).bitcast("float32")
@@ -38,6 +49,10 @@ def resize(value: Value, lanes: int) -> Value:
 
 def pieces(value: Value, lanes: int) -> list[Value]:
     return [shuffle(value, value, range(start, start + lanes)) for start in range(0, value.lanes, lanes)]
+
+
+def joined(low: Value, high: Value) -> Value:
+    return shuffle(low, high, range(low.lanes + high.lanes))
 
 
 def tree(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rowmax.codegen.cpu.rows import Rows
+from rowmax.codegen.keyloop import Matrix
 from rowmax.ir.value import Integer, Value, fma, intrinsic, select
 
 _HIGH_HALF = -0x10000
@@ -17,9 +18,9 @@ _HIGH_HALF = -0x10000
 class Floats:
     elements = 1
 
-    def is_in_place(self, rows: Rows) -> bool:
-        """Whether the rows in memory are words already."""
-        return rows.is_dense and rows.matrix.dtype == "float32"
+    def is_in_place(self, matrix: Matrix) -> bool:
+        """Whether each word can be loaded from where the matrix lies."""
+        return matrix.dtype == "float32"
 
     def along_row(self, rows: Rows, row: Value, first: Integer, count: int) -> Value:
         """Words of neighbouring columns: `count` elements, from the word `first` on."""
@@ -44,8 +45,8 @@ class Pairs(Floats):
     is_native: bool
     elements = 2
 
-    def is_in_place(self, rows: Rows) -> bool:
-        return rows.is_dense and rows.matrix.columns % 2 == 0
+    def is_in_place(self, matrix: Matrix) -> bool:
+        return matrix.column_stride is None and matrix.columns % 2 == 0
 
     def along_row(self, rows: Rows, row: Value, first: Integer, count: int) -> Value:
         return rows.load_bits(row, first * 2, count, 2 * rows.lanes).bitcast("float32")

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from rowmax.codegen.cpu import vectors
-from rowmax.codegen.cpu.lookahead import Lookahead
-from rowmax.codegen.cpu.rows import Rows, locate
+from rowmax.codegen.cpu.accumulator import Accumulator
+from rowmax.codegen.cpu.rows import Rows, fold_chunks, locate
 from rowmax.codegen.emitter import KernelEmitter
-from rowmax.codegen.keyloop import KeyLoop, Store
+from rowmax.codegen.keyloop import KeyLoop
 from rowmax.codegen.softmax import Scores, Softmax, attend, masked
 from rowmax.ir.attention import LOWEST
 from rowmax.ir.control import branch, each, loop, when
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.value import Integer, Value, as_value, maximum, minimum
 from rowmax.schedule import Tiling
-from rowmax.trace.variables import COLUMN, KEY, ROW, SCORE, START
+from rowmax.trace.variables import COLUMN, KEY, PEAK, ROW, SCORE, START, TOTAL
 
 Combine = Callable[[Value, Value], Value]
 Arrays = Mapping[str, tuple[str, int]]
@@ -28,7 +28,7 @@ Arrays = Mapping[str, tuple[str, int]]
 def with_common_arrays(floats: Mapping[str, int], tiling: Tiling, rows: int, units: int) -> Arrays:
     """A schedule's own f32 arrays, the state of `units` vectors, and the lists of addresses."""
     state = dict.fromkeys(("peak", "total", "rescale"), units * tiling.options["lanes"])
-    lists = {"rows": rows, "k_rows": tiling.keys, "v_rows": tiling.keys, "next_rows": 2 * tiling.keys + 1}
+    lists = {"rows": rows, "k_rows": tiling.keys, "v_rows": tiling.keys}
     return {
         **{name: ("float32", length) for name, length in {**floats, **state}.items()},
         **{name: ("int64", length) for name, length in lists.items()},
@@ -45,32 +45,35 @@ class Block:
 
 @dataclass(frozen=True)
 class StoredScores:
-    """Consecutive vectors of scores on the stack. Each lane is reduced by itself."""
+    """Vectors of scores on the stack, `pitch` floats apart. Each lane is reduced by itself."""
 
     memory: Pointer
     first: Integer
     end: Integer
     lanes: int
+    pitch: int
     unroll: int
 
-    def _fold(self, start: float, combine: Combine, read: Callable[[Pointer, int], Value]) -> Value:
-        """Vectors are read several as one, so that LLVM interleaves their dependent instructions."""
-
+    def _fold(self, start: float, combine: Combine, read: Callable[[list[Pointer]], list[Value]]) -> Value:
         def step(index: Value, state: list[Value]) -> list[Value]:
-            values = read(self.memory + index * self.lanes, self.unroll * self.lanes)
-            return [combine(vectors.tree(combine, vectors.pieces(values, self.lanes)), state[0])]
+            first = self.memory + index * self.pitch
+            values = read([first + i * self.pitch for i in range(self.unroll)])
+            return [combine(vectors.tree(combine, values), state[0])]
 
         return loop(self.first, self.end, self.unroll, [vectors.splat(start, self.lanes)], step)[0]
 
     def row_max(self) -> Value:
         # A NaN can hide a neighbour from the maximum, but its own weight makes the row NaN regardless.
-        return self._fold(LOWEST, maximum, Pointer.load)
+        return self._fold(LOWEST, maximum, lambda places: [at.load(self.lanes) for at in places])
 
     def weigh(self, weight: Callable[[Value], Value]) -> Value:
-        def replace(at: Pointer, count: int) -> Value:
-            value = weight(at.load(count))
-            at.store(value)
-            return value
+        def replace(places: list[Pointer]) -> list[Value]:
+            # As one long vector, so that LLVM interleaves the dependent instructions of its parts.
+            scores = vectors.tree(vectors.joined, [at.load(self.lanes) for at in places])
+            weights = vectors.pieces(weight(scores), self.lanes)
+            for at, value in zip(places, weights, strict=True):
+                at.store(value)
+            return weights
 
         return self._fold(0.0, operator.add, replace)
 
@@ -82,24 +85,44 @@ class Workgroup(abc.ABC):
         self.loop, self.emit, self.lanes = loop, emit, loop.tiling.options["lanes"]
         self.stack = {name: stack(dtype, length) for name, (dtype, length) in arrays.items()}
         self.first_row, self.rows = emit(loop.first_row), emit(loop.rows)
+        self.q = Rows(loop.q, emit, self.stack["rows"], self.lanes)
         self.k = Rows(loop.k, emit, self.stack["k_rows"], self.lanes)
         self.v = Rows(loop.v, emit, self.stack["v_rows"], self.lanes)
-        self.lookahead = Lookahead(loop, self.stack["next_rows"])
+        self.acc = Accumulator(self.stack["acc"], loop.v.columns, self.lanes)
         self.has_mask = not (loop.keep.is_const(True) and loop.bias.is_const(0))
 
+    v_factor = 1.0
+    """What the accumulator leaves out."""
+
     @abc.abstractmethod
-    def begin(self, q: Rows) -> None:
-        """Load and scale the queries, and reset the state."""
+    def padded_rows(self) -> Value: ...
+
+    @abc.abstractmethod
+    def begin(self) -> None:
+        """Reset the state."""
 
     @abc.abstractmethod
     def step(self, block: Block) -> None: ...
 
     @abc.abstractmethod
-    def write(self, store: Store, out: Rows) -> None: ...
+    def accumulate_all(self, block: Block) -> None:
+        """acc = rescale * acc + P V."""
+
+    @abc.abstractmethod
+    def weight(self, row: Value, key: Value) -> Pointer: ...
+
+    @abc.abstractmethod
+    def of_row(self, name: str, row: Value) -> Value:
+        """A row's "peak", "total" or "rescale", in every lane."""
+
+    def span(self, block: Block, row: Value) -> tuple[Integer, Value]:
+        """The keys for which a row has weights."""
+        return 0, block.count
 
     def run(self) -> None:
         loop, emit = self.loop, self.emit
-        self.begin(self._rows(Rows(loop.q, emit, self.stack["rows"], self.lanes)))
+        locate(emit, ROW, self.first_row, self.rows, self.padded_rows(), self.q)
+        self.begin()
         emit.hoist(loop.expressions, [START, ROW, KEY, COLUMN, SCORE])
         self.end_key = emit(loop.end_key)
         for start in each(emit(loop.first_key), self.end_key, loop.tiling.keys):
@@ -109,16 +132,12 @@ class Workgroup(abc.ABC):
                 self.step(Block(at_block, start, count, at_block(loop.is_partial)))
         for store in loop.stores:
             with when(emit(store.condition)):
-                self.write(
-                    store, self._rows(Rows(store.matrix, emit.child(), self.stack["rows"], self.lanes))
-                )
-
-    def _rows(self, rows: Rows) -> Rows:
-        locate(self.emit, ROW, self.first_row, self.rows, self.padded_rows(), rows)
-        return rows
-
-    @abc.abstractmethod
-    def padded_rows(self) -> Value: ...
+                out = Rows(store.matrix, emit.child(), self.stack["rows"], self.lanes)
+                locate(emit, ROW, self.first_row, self.rows, self.rows, out)
+                for row in each(0, self.rows):
+                    state = {PEAK: self.of_row("peak", row), TOTAL: self.of_row("total", row)}
+                    at_row = emit.child({ROW: self.first_row + row, **state})
+                    self.acc.write(row, at_row, store, out, self.v_factor)
 
     def reset(self, unit: Value) -> None:
         (self.stack["peak"] + unit * self.lanes).store(vectors.splat(LOWEST, self.lanes))
@@ -131,7 +150,7 @@ class Workgroup(abc.ABC):
 
     def advance(self, unit: Value, scores: Scores) -> None:
         """One softmax step. Leaves in "rescale" what the accumulator must be multiplied by."""
-        state, rescale = attend(self.state(unit), scores, vectors.exp2)
+        state, rescale = attend(self.state(unit), scores, vectors.decay)
         for name, value in (("peak", state.peak), ("total", state.total), ("rescale", rescale)):
             (self.stack[name] + unit * self.lanes).store(value)
 
@@ -144,19 +163,35 @@ class Workgroup(abc.ABC):
             with when(~block.is_partial):
                 yield False
 
-    def accumulations(self, block: Block, values_are_finite: Callable[[], Value]) -> Iterator[bool]:
-        """`for is_careful in ...`: the ways to multiply by V, each under its own condition.
-
-        The careful one skips excluded keys one by one, as 0 times a NaN would reach rows that exclude it.
-        """
-        if not self.has_mask:
-            yield False
+    def accumulate(self, block: Block) -> None:
+        """If a partial block's V is not finite, 0 times a NaN would reach rows that exclude its key."""
+        if self.loop.keep.is_const(True):
+            self.accumulate_all(block)
             return
-        (is_plain,) = branch(block.is_partial, [as_value(True)], lambda: [values_are_finite()])
+        (is_plain,) = branch(block.is_partial, [as_value(True)], lambda: [self._values_are_finite(block)])
         with when(is_plain):
-            yield False
+            self.accumulate_all(block)
         with when(~is_plain):
-            yield True
+            for row in each(0, self.rows):
+                self._accumulate_kept(block, row)
+
+    def _values_are_finite(self, block: Block) -> Value:
+        lanes, zeros = self.lanes, vectors.splat(0.0, self.lanes)
+
+        def check_row(key: Value, state: list[Value]) -> list[Value]:
+            def add(start: Integer, size: int, state: list[Value]) -> list[Value]:
+                return [vectors.tree(operator.add, self.v.load_run(self.v[key], start, size)) + state[0]]
+
+            # A sum that overflows only sends finite values down the careful path.
+            return [fold_chunks(self.loop.v.columns, 8 * lanes, [zeros], add)[0] * 0.0 + state[0]]
+
+        return vectors.across(operator.add, loop(0, block.count, 1, [zeros], check_row)[0])[0].eq(0.0)
+
+    def _accumulate_kept(self, block: Block, row: Value) -> None:
+        self.acc.scale(row, self.of_row("rescale", row))
+        for key in each(*self.span(block, row)):
+            with when(block.emit.child({ROW: self.first_row + row, KEY: block.start + key})(self.loop.keep)):
+                self.acc.add(row, self.weight(row, key).load() * (1 / self.v_factor), self.v, self.v[key])
 
     def modifier(self, emit: KernelEmitter, is_partial: bool) -> Callable[[Pointer, Value], None]:
         """A function that changes a vector of scores in place, given their keys. `emit` knows their rows."""
@@ -171,8 +206,3 @@ class Workgroup(abc.ABC):
             scores.store(value.splat(self.lanes))
 
         return modify
-
-
-def is_finite(poison: Value) -> Value:
-    """Whether a vector of sums of `0 * x` came from finite x alone."""
-    return vectors.across(operator.add, poison)[0].eq(0.0)

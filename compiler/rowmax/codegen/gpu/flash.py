@@ -19,7 +19,7 @@ from rowmax.codegen.gpu.scrub import Scrubber
 from rowmax.codegen.gpu.staging import Stage
 from rowmax.codegen.gpu.warp import Held, Tiles, Warp
 from rowmax.codegen.keyloop import KeyLoop, Matrix, Store
-from rowmax.codegen.softmax import Softmax, attend, masked
+from rowmax.codegen.softmax import LOG2_E, Softmax, attend, masked
 from rowmax.ir import gpu
 from rowmax.ir.attention import LOWEST
 from rowmax.ir.control import branch, loop, repeat_while, when
@@ -153,7 +153,7 @@ class Workgroup:
         land_keys = self.k.fetch(self.emit, following, self.end)
         if self.loop.softmax:
             rows = [_RowScores(row, self.threads, self.plan.instruction.distances) for row in weights]
-            steps = [attend(Softmax(peak[n], total[n]), row, self._exp2) for n, row in enumerate(rows)]
+            steps = [attend(Softmax(peak[n], total[n]), row, self._decay) for n, row in enumerate(rows)]
             peak = from_lanes([softmax.peak for softmax, _ in steps])
             total = from_lanes([softmax.total for softmax, _ in steps])
             acc = [[tile * rescale for tile in row] for row, (_, rescale) in zip(acc, steps, strict=True)]
@@ -189,8 +189,8 @@ class Workgroup:
         is_short = start + loop.tiling.keys > self.end
         return branch(is_short | is_partial if self.has_mask else is_short, scores, mask)
 
-    def _exp2(self, x: Value) -> Value:
-        exp2 = self.plan.machine.exp2
+    def _decay(self, x: Value) -> Value:
+        exp2, x = self.plan.machine.exp2, x * -LOG2_E
         return from_lanes([exp2(x[lane]) for lane in range(x.lanes)]) if x.lanes else exp2(x)
 
     def _write(self, store: Store, acc: list[Value], states: list[Softmax]) -> None:
