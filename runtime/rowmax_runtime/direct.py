@@ -123,6 +123,13 @@ class DirectEntry:
             check(arrays, plan.sizes)
         return plan, [*arrays, out, *(allocate(shape, dtype) for allocate, shape, dtype in plan.results[1:])]
 
+    def check(self, plan: Plan, values: Sequence[Any]) -> list[Array]:
+        """Convert and check the contents of values that have the layout of those that `plan` came from."""
+        arrays = list(map(arguments.accept, self._signature.arguments, values))
+        for check in self._checks:
+            check(arrays, plan.sizes)
+        return arrays
+
     def _run_in_place(self, values: Sequence[Any], arrays: list[Array], out: Any) -> list[Array]:
         signature = self._signature
         destinations = arguments.separate_written(signature, values, arrays) if signature.written else {}

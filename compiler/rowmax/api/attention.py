@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from rowmax import spec as specs
 from rowmax.api.compile import Mod, trace_mods
+from rowmax.api.operation import KernelFor
+from rowmax.api.repeats import repeatable
 from rowmax.api.request import Request, remembered_request, request
 from rowmax.errors import ArgumentError, ArgumentTypeError
 from rowmax.trace.table import as_float32
@@ -17,6 +20,7 @@ from rowmax_runtime import arrays
 _AXES = {"dense": "batch, heads, length", "paged": "batch, heads, length", "varlen": "tokens, heads"}
 
 
+@repeatable
 def attention(
     q: Any,
     k: Any,
@@ -61,7 +65,15 @@ def attention(
         target: "cpu", "cpu:<LLVM CPU name>", "rocm:gfx942", "cuda:sm_80" and so on.
     """
     options = (scale, causal, mask, window, softcap, score_mod, mask_mod, kv_lengths, sinks, return_lse)
-    return _run(_prepare("dense", (q, k, v), *options, layout, k_scale, v_scale, out_dtype, target), out)
+    rest = (layout, k_scale, v_scale, out_dtype)
+    if isinstance(target, KernelFor):
+        kind, operands = _prepare("dense", (q, k, v), *options, *rest, target.target)
+        given = set(map(id, (q, k, v, mask, kv_lengths, sinks, k_scale, v_scale)))
+        return kind.kernel if given.issuperset(map(id, operands)) else None
+    return _run(_prepare("dense", (q, k, v), *options, *rest, target), out)
+
+
+_DEFAULTS: dict[str, Any] = inspect.unwrap(attention).__kwdefaults__
 
 
 def paged_attention(
@@ -89,10 +101,11 @@ def varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: An
 
 def prepare(form: str, operands: tuple[Any, ...], **options: Any) -> tuple[Request, tuple[Any, ...]]:
     """The kind of a call and its kernel's arguments, for running it in some other way."""
-    defaults = attention.__kwdefaults__ or {}
-    if unknown := options.keys() - defaults.keys():
-        raise ArgumentTypeError(f"there is no option {min(unknown)!r}; the options are {', '.join(defaults)}")
-    options = defaults | options
+    if unknown := options.keys() - _DEFAULTS.keys():
+        raise ArgumentTypeError(
+            f"there is no option {min(unknown)!r}; the options are {', '.join(_DEFAULTS)}"
+        )
+    options = _DEFAULTS | options
     del options["out"]
     return _prepare(form, operands, **options)
 

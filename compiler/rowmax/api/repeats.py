@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
@@ -22,6 +22,7 @@ from rowmax_runtime.kernel import load_direct, read
 
 _MAX_REPEATS = 256
 _SCALARS = frozenset({type(None), bool, int, float, str})
+_OPTIONS = _SCALARS | {tuple}
 
 P = ParamSpec("P")
 
@@ -30,88 +31,109 @@ class _Repeat(NamedTuple):
     entry: DirectEntry
     plan: Plan
     order: list[int]
-    """Where each argument of the kernel is among the values of the call."""
+    """Where each argument of the kernel is among the arrays of the call."""
+    is_checked: bool
+    """Whether the contents of some array must be checked or converted each time."""
 
 
 def repeatable(operation: Callable[P, Any]) -> Callable[P, Any]:
-    """For an operation that writes no argument, and hands its arrays to a kernel under their own names."""
+    """For an operation that writes no argument, and hands its arrays to a kernel under their own names.
+
+    Given a `KernelFor` as its target, it gives that kernel, or None if it changed an array on the way.
+    """
     positional = list(inspect.signature(operation).parameters)
     repeats: dict[tuple[Any, ...], _Repeat | None] = {}
+    seen: set[tuple[Any, ...]] = set()
+
+    def learn(key: tuple[Any, ...], given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        results = operation(*given, **named)
+        if len(seen) >= _MAX_REPEATS:
+            seen.clear()
+            repeats.clear()
+        # A cache that grows makes calls that never come again, so the first of a kind is only noted.
+        if key in seen and key not in repeats:
+            options: dict[str, Any] = named | {"target": KernelFor(named.get("target", "cpu"))}
+            kernel = operation(*given, **options)
+            values = dict(zip(positional, given, strict=False)) | named
+            arrays = {name: value for name, value in values.items() if type(value) not in _OPTIONS}
+            repeats[key] = _remember(kernel, arrays, results)
+        seen.add(key)
+        return results
 
     @functools.wraps(operation)
     def call(*given: Any, **named: Any) -> Any:
-        values = (*given, *named.values())
-        found = _fingerprint(named, values) if named.get("out") is None else None
-        if found is None:
-            return operation(*given, **named)
-        key, addresses = found
-        repeat = repeats.get(key)
+        key: list[Any] = [*named]
+        arrays, addresses = [], []
+        for value in (*given, *named.values()) if named else given:
+            kind = type(value)
+            if kind is np.ndarray:
+                key += (value.dtype, value.shape, value.strides)
+                arrays.append(value)
+                addresses.append(address_of(value))
+            elif kind in _SCALARS:
+                key += (kind, value)
+            elif kind is tuple and _SCALARS.issuperset(kinds := tuple(map(type, value))):
+                key += (kinds, value)
+            elif address := _add_tensor(value, key):
+                arrays.append(value)
+                addresses.append(address)
+            else:
+                return operation(*given, **named)
+        repeat = repeats.get(fingerprint := tuple(key))
         if repeat is None:
-            results = operation(*given, **named)
-            if key not in repeats:
-                if len(repeats) >= _MAX_REPEATS:
-                    repeats.clear()
-                options: dict[str, Any] = named | {"target": KernelFor(named.get("target", "cpu"))}
-                kernel = operation(*given, **options)
-                names = [*positional[: len(given)], *named]
-                repeats[key] = _remember(kernel, names, values, addresses, results)
-            return results
-        entry, plan, order = repeat
-        outputs = [allocate(shape, dtype) for allocate, shape, dtype in plan.results]
-        entry.launch(plan, [*map(addresses.__getitem__, order), *map(address_of, outputs)], plan.threads)
-        first = values[order[0]]
-        if type(first) is not np.ndarray:
-            outputs = [like(output, first) for output in outputs]
+            return learn(fingerprint, given, named)
+        entry, plan, order, is_checked = repeat
+        if is_checked:
+            accepted = entry.check(plan, [arrays[index] for index in order])
+            addresses = list(map(address_of, accepted))
+        else:
+            addresses = list(map(addresses.__getitem__, order))
+        outputs, first = [], arrays[order[0]]
+        for allocate, shape, dtype in plan.results:
+            output = allocate(shape, dtype)
+            addresses.append(address_of(output))
+            outputs.append(output if type(first) is np.ndarray else like(output, first))
+        entry.launch(plan, addresses, plan.threads)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     return call
 
 
-def _fingerprint(names: Iterable[str], values: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
-    """All about a call but its arrays' contents, and the values' addresses. None unless all are plain."""
-    key: list[Any] = [*names]
-    addresses = []
+def _add_tensor(value: Any, key: list[Any]) -> int:
+    """The address of a plain torch tensor, whose layout is added to `key`. 0 for anything else."""
     torch = sys.modules.get("torch")
-    for value in values:
-        kind, address = type(value), 0
-        if kind is np.ndarray:
-            key += (value.dtype, value.shape, value.strides)
-            address = address_of(value)
-        elif kind in _SCALARS:
-            key += (kind, value)
-        elif torch and (kind is torch.Tensor or kind is torch.nn.Parameter):
-            if not value.is_cpu or value.is_neg() or (value.requires_grad and torch.is_grad_enabled()):
-                return None
-            try:
-                key += (value.dtype, value.shape, value.stride())
-                address = value.data_ptr()
-            except RuntimeError:  # It is sparse or nested, which the operation will report.
-                return None
-            if not address:
-                return None
-        else:
-            return None
-        addresses.append(address)
-    return tuple(key), addresses
+    if torch is None or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return 0
+    if not value.is_cpu or value.is_neg() or (value.requires_grad and torch.is_grad_enabled()):
+        return 0
+    try:
+        key += (value.dtype, value.shape, value.stride())
+        return int(value.data_ptr())
+    except RuntimeError:  # It is sparse or nested, which the operation will report.
+        return 0
 
 
-def _remember(
-    kernel: Kernel, names: list[str], values: Sequence[Any], addresses: Sequence[int], results: Any
-) -> _Repeat | None:
-    entry, arguments = _direct(kernel)
-    if entry is None:
+def _remember(kernel: Kernel | None, arrays: Mapping[str, Any], results: Any) -> _Repeat | None:
+    entry, names, has_checks = (None, [], False) if kernel is None else _direct(kernel)
+    if entry is None or arrays.keys() != set(names):  # As when there is an `out`.
         return None
-    order = [names.index(name) for name in arguments]
-    out = as_numpy(results[0] if type(results) is tuple else results, "out")
-    plan, arrays = entry.prepare([values[index] for index in order], out)
-    is_in_place = all(address_of(array) == addresses[i] for array, i in zip(arrays, order, strict=False))
-    return _Repeat(entry, plan, order) if is_in_place and out.size else None
+    out, values = (
+        as_numpy(results[0] if type(results) is tuple else results, "out"),
+        [*map(arrays.get, names)],
+    )
+    plan, used = entry.prepare(values, out)
+    accepted = entry.check(plan, values)
+    if not out.size or any(a.strides != b.strides for a, b in zip(accepted, used, strict=False)):
+        return None
+    is_converted = any(
+        address_of(a) != address_of(as_numpy(b, "")) for a, b in zip(used, values, strict=False)
+    )
+    return _Repeat(entry, plan, list(map(list(arrays).index, names)), has_checks or is_converted)
 
 
 @functools.lru_cache(maxsize=256)
-def _direct(kernel: Kernel) -> tuple[DirectEntry | None, list[str]]:
-    """A kernel's direct entry, unless some check reads the contents of an array, and its arguments' names."""
+def _direct(kernel: Kernel) -> tuple[DirectEntry | None, list[str], bool]:
+    """A kernel's direct entry, its arguments' names, and whether a check reads the contents of one."""
     signature = read(kernel.to_bytes()).signature
-    if not signature.get("direct") or signature.get("checks"):
-        return None, []
-    return load_direct(kernel.to_bytes()), [argument["name"] for argument in signature["arguments"]]
+    entry = load_direct(kernel.to_bytes()) if signature.get("direct") else None
+    return entry, [argument["name"] for argument in signature["arguments"]], bool(signature.get("checks"))

@@ -85,7 +85,8 @@ def add_direct_entry(function: Op, slots: Mapping[Hashable, int], dispatch: Disp
             key = identity(value)
             return copies[key] if key in copies else stand_ins[slots[key]]
 
-        for op in function.body.ops[:-1]:
+        # With no assertion between them, IREE puts all dispatches in one command buffer.
+        for op in sorted(function.body.ops[:-1], key=lambda op: op.name == LAUNCH):
             if op.name == LAUNCH:
                 new = dispatch(op, translate, table)
             elif op.name == "tensor.dim":
