@@ -31,6 +31,12 @@ def test_gqa_takes_the_cache_and_keeps_the_attributes():
     assert attributes == {"scale": pytest.approx(0.2), "softcap": 3.0, "softmax_precision": 1}
 
 
+@pytest.mark.parametrize("causal", [0, 1])
+def test_gqa_forgets_a_stated_number_of_repeated_heads(causal):
+    model = decoder(f"y = Attention<q_num_heads=6, kv_num_heads=6, is_causal={causal}>(q, rk, rv)")
+    assert check(model)[1].counts["gqa"] == 1
+
+
 def test_a_top_left_causal_node_does_not_take_the_cache():
     fused, report = check(decoder("y = Attention<is_causal=1>(q, rk, rv)"))
     assert (report.counts["gqa"], only(fused, "Attention")[0].input) == (1, ["q", "ck", "cv"])

@@ -21,6 +21,9 @@ from rowmax.onnx.rules.matching import (
 )
 from rowmax.onnx.sizes import Size
 
+_NO_HEAD_COUNTS: dict[str, Any] = {"q_num_heads": None, "kv_num_heads": None}
+"""Operands of rank 4 need none, and one that the node has may count repeated heads."""
+
 
 def fuse_gqa(ed: Editor, node: ir.Node) -> bool:
     """Read K and V before Unsqueeze, Expand and Reshape repeat their heads, and take in their cache."""
@@ -39,7 +42,7 @@ def fuse_gqa(ed: Editor, node: ir.Node) -> bool:
     if not isinstance(qs[1], int) or ks[1] == 0 or qs[1] % ks[1]:
         raise Mismatch(f"Q is {sizes.show(qs)}; its heads are not a multiple of K's {ks[1]}")
     if not _absorb_cache(ed, node, k, v):
-        finish(ed, node, rebuild(ed, node, [node.inputs[0], k, v, *node.inputs[3:]]))
+        finish(ed, node, rebuild(ed, node, [node.inputs[0], k, v, *node.inputs[3:]], **_NO_HEAD_COUNTS))
     return True
 
 
@@ -149,7 +152,8 @@ def _absorb_cache(ed: Editor, node: ir.Node, k: ir.Value, v: ir.Value) -> bool:
     # The totals are equal in any run that works, so one equal part proves the other.
     if any(len(shape) != 4 for shape in shapes) or (pk[2] != pv[2] and nk[2] != nv[2]):
         return False
-    new = rebuild(ed, node, [node.inputs[0], new_k, new_v, optional(node, 3), past_k, past_v], present=True)
+    inputs = [node.inputs[0], new_k, new_v, optional(node, 3), past_k, past_v]
+    new = rebuild(ed, node, inputs, present=True, **_NO_HEAD_COUNTS)
     finish(ed, node, new)
     ed.replace(k, new.outputs[1])
     ed.replace(v, new.outputs[2])
