@@ -135,6 +135,15 @@ NEAR_MISSES = {
     "may widen the scores": attention(
         "a = MatMul(q, kt) s = Add(a, m)", inputs=QKV.replace("B", "1") + ", float[B,1,S,T] m"
     ),
+    "broadcast to [1, B, 4, S, T]": attention(
+        "a = MatMul(q, kt) s = Where(m, a, fill)",
+        inputs=f"{QKV}, bool[S,T] m",
+        outputs="float[1,B,4,S,6] y",
+        fill=np.full([1] * 5, -1e9, np.float32),
+    ),
+    "broadcast to [B, 4, S, T]": attention(
+        "a = MatMul(q, kt) s = Add(a, m)", inputs=QKV.replace("T,8", "1,8") + ", float[S,T] m"
+    ),
     "DOUBLE": attention(inputs=QKV.replace("float", "double"), outputs="double[B,4,S,6] y"),
 }
 

@@ -58,6 +58,9 @@ def fuse_sdpa(ed: Editor, node: ir.Node) -> bool:
     q, v = _unscale(ed, match, operand(product, 0)), operand(node, 1)
     k = _keys(ed, match, operand(product, 1))
     scores_shape = _check_operands(ed, q, k, v)
+    weights = ed.facts.shape(operand(node, 0)) or scores_shape
+    if len(weights) > len(scores_shape) or scores_shape[-1] == 1 != weights[-1]:
+        raise Mismatch(f"the scores, {sizes.show(scores_shape)}, are broadcast to {sizes.show(weights)}")
     if not 0 < match.scale < math.inf:
         raise Mismatch(f"the scale is {match.scale}; Attention takes its square root, so it must be positive")
     precision = softmax.outputs[0].dtype
