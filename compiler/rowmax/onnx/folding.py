@@ -51,7 +51,9 @@ def _slice(
 ) -> Array:
     index = [slice(None)] * x.ndim
     for n, axis in enumerate(range(starts.size) if axes is None else _indices(axes)):
-        index[axis] = slice(int(starts[n]), int(ends[n]), 1 if steps is None else int(steps[n]))
+        # Going backwards from before the start, ONNX takes the first element where Python takes none.
+        start = max(int(starts[n]), -x.shape[axis])
+        index[axis] = slice(start, int(ends[n]), 1 if steps is None else int(steps[n]))
     return x[tuple(index)]
 
 

@@ -35,12 +35,14 @@ def test_sizes_compare_algebraically(left, right, equal):
         ("y = Slice(x, zero, far, two, two)", ["B", "S", 4]),
         ("s = Shape(x) t = Mul(s, two) h = Div(t, two) y = ConstantOfShape(h)", ["B", "S", 8]),
         ("s = Shape(x) e = Equal(s, minus) t = Where(e, one, s) y = Expand(unit, t)", ["B", "S", 8]),
+        ("s = Shape(x) t = Slice(s, before, before, zero, minus) y = ConstantOfShape(t)", ["B"]),
         ("s = Shape(z) y = Tile(x, s)", ["B**2", "P*S", 64]),
         ("t = Transpose<perm=[0,2,1]>(z) y = MatMul(x, t)", ["B", "S", "P"]),
     ],
 )
 def test_inferred_shapes_are_those_of_a_run(body, expected):
     constants = {"flat": [0, -1], "far": [2**63 - 1], "zero": [0], "one": [1], "two": [2], "minus": [-1]}
+    constants["before"] = [-9]
     model = parse(f"g (float[B,S,8] x, float[B,P,8] z) => (float y) {{ {body} }}", unit=1.0, **constants)
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None))
     inferred = load(model)
