@@ -249,6 +249,24 @@ def test_kernels_and_weights_inside_a_branch():
         assert_close(ours.run(None, feeds), session(model).run(None, feeds))
 
 
+def test_a_product_whose_only_user_is_a_reshape_inside_a_branch():
+    model = parse(
+        f"""g (float[2,3,8] x, bool flag) => ({ANY3} y, float[?,?] z) {{
+            rows = Reshape(x, flat) p = MatMul(rows, w)
+            y = If<
+                then_branch = a () => ({ANY3} t) {{ t = Reshape(p, back) }},
+                else_branch = b () => ({ANY3} e) {{ e = Neg(x) }}
+            >(flag)
+            z = MatMul(rows, w)
+        }}""",
+        w=noise(8, 8),
+        flat=[6, 8],
+        back=[2, 3, 8],
+    )
+    feeds = random_feeds(model) | {"flag": np.array(True)}
+    assert_close(InferenceSession(model).run(None, feeds), session(model).run(None, feeds))
+
+
 @pytest.mark.full
 def test_a_model_over_two_gigabytes(tmp_path):
     rows, last = 2**19 + 2**14, noise(1024)

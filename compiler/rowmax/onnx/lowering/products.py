@@ -53,6 +53,7 @@ class LowerProducts:
         users = product.outputs[0].consumers()
         if (
             len(users) == 1
+            and users[0].graph is product.graph
             and _is_closed([product, *users])
             and _rows_like(low, product, users[0]) is not None
         ):
