@@ -30,14 +30,13 @@ from rowmax.ir.core import erase_unused
 from rowmax.ir.module import new_module
 from rowmax.ir.types import tensor
 from rowmax.ir.value import as_value
-from rowmax.spec import FLOATS, FLOATS_8, dtype_name
+from rowmax.spec import FLOATS, FLOATS_8, TOLERANCE, dtype_name
 from rowmax.target import Target
 from rowmax.testing import reference_attention
 
 Array: TypeAlias = NDArray[Any]
 
 FORMAT = 1
-TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 HEADS, KV_HEADS, PAGE_SIZE = 2, 1, 16
 
 

@@ -18,6 +18,8 @@ from rowmax.trace.expr import MAX_EXTENT
 MAX_HEAD_DIM = 576
 FLOATS = ("float32", "float16", "bfloat16")
 FLOATS_8 = ("float8_e4m3fn", "float8_e4m3fnuz")
+TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
+"""The error that a result may have against float64 on unit-normal inputs, absolute plus relative."""
 LAYOUTS = ("bhsd", "bshd")
 _SHORT_NAMES = {
     **dict.fromkeys(("f32", "fp32"), "float32"),

@@ -7,7 +7,7 @@ import ml_dtypes  # noqa: F401  (It teaches NumPy the names bfloat16 and float8.
 import numpy as np
 
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
-"""Absolute plus relative, against float64, on unit-normal inputs."""
+"""Absolute plus relative, against float64, on unit-normal inputs. A copy, which code cannot loosen."""
 LOWEST = np.finfo(np.float32).min
 
 

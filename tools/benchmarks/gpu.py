@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import rowmax
 from benchmarks.harness import OURS, Bench, close_to
 from benchmarks.peers import Problem
+from rowmax.spec import TOLERANCE
 from rowmax.target import listing
 
 PROBLEMS = [
@@ -23,7 +24,6 @@ PROBLEMS = [
     Problem("Llama decode", 1, 32, 8, 1, 32768, 128),
     Problem("Llama decode", 32, 32, 8, 1, 4096, 128),
 ]
-_TOLERANCE = {torch.float16: 3e-3, torch.bfloat16: 2e-2}
 _CHECKED_QUERIES = 64
 
 
@@ -34,12 +34,13 @@ def run(bench: Bench) -> None:
         print(f"gpu: skipped, because rowmax does not compile for {target}")
     else:
         for problem in PROBLEMS:
-            for dtype in _TOLERANCE:
+            for dtype in (torch.float16, torch.bfloat16):
                 time_case(bench, problem, dtype, target, "cuda")
 
 
 def time_case(bench: Bench, problem: Problem, dtype: torch.dtype, target: str, device: str) -> None:
-    name = f"{problem} {str(dtype).removeprefix('torch.')} {target}"
+    element = str(dtype).removeprefix("torch.")
+    name = f"{problem} {element} {target}"
     if not bench.wants(name):
         return
     q, k, v = (torch.from_numpy(x).to(device, dtype) for x in problem.inputs())
@@ -49,7 +50,7 @@ def time_case(bench: Bench, problem: Problem, dtype: torch.dtype, target: str, d
     seen = (seen.tril() if problem.causal else seen)[-_CHECKED_QUERIES:]
     sample = [x[-1:, -1:].double() for x in (q[:, :, -_CHECKED_QUERIES:], k, v)]
     expected = scaled_dot_product_attention(sample[0], sample[1], sample[2], seen)
-    is_close = close_to(expected.cpu().numpy(), _TOLERANCE[dtype])
+    is_close = close_to(expected.cpu().numpy(), TOLERANCE[element])
 
     def finished(call: Callable[[], torch.Tensor]) -> torch.Tensor:
         out = call()

@@ -16,9 +16,8 @@ from onnx import TensorProto, helper
 import rowmax
 from benchmarks.harness import OURS, Call
 from rowmax import toolchain
+from rowmax.spec import TOLERANCE as TOLERANCE
 from rowmax.target import Target
-
-TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,11 @@ from rowmax.codegen.cpu.backend import CpuBackend
 from rowmax.errors import CompileError
 from rowmax.kernel import Kernel
 from rowmax.schedule import Schedule, Shape, Tiling
-from rowmax.spec import AttentionSpec
+from rowmax.spec import TOLERANCE, AttentionSpec
 from rowmax.target import Target
 
 Reference = Callable[..., np.ndarray]
 
-_TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 _KINDS = ("prefill", "decode")
 # A candidate must win by more than the noise that interleaved timing leaves.
 _MARGIN = 0.98
@@ -121,7 +120,7 @@ def _is_right(
     kernel: Kernel, spec: AttentionSpec, reference: Reference, workloads: Sequence[list[np.ndarray]]
 ) -> bool:
     """On the last rows of what will be timed, and on all of an odd size, which leaves every kind of tail."""
-    tolerance = _TOLERANCE[str(spec.out_dtype)]
+    tolerance = TOLERANCE[str(spec.out_dtype)]
     for q, k, v in (*workloads, _inputs(spec, 1, 2, 211, 333)):
         rows = slice(-64 if k.shape[2] > 333 else 0, None)
         heads = spec.group or 1

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from support import arrays
 from torch.autograd import forward_ad
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
@@ -10,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 from rowmax import RowmaxError
 from rowmax.torch import scaled_dot_product_attention as ours
 
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+TOLERANCE = {getattr(torch, name): tolerance for name, tolerance in arrays.TOLERANCE.items()}
 
 
 def qkv(queries=5, keys=7, dtype=torch.float32):
