@@ -12,10 +12,10 @@ from rowmax.codegen.cpu.linear import Linear
 from rowmax.codegen.cpu.products import RegisterTile
 from rowmax.ir import tensors
 from rowmax.ir.value import Value, as_value
-from rowmax.passes.views import unflatten
 from rowmax.target import Target
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr, Kind
+from rowmax.trace.positions import unflatten
 from rowmax.trace.variables import COLUMN, ROW, SCORE
 
 

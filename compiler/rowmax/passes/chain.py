@@ -11,10 +11,10 @@ from rowmax.ir.read import Reader
 from rowmax.ir.types import ELEMENTS
 from rowmax.ir.value import Value
 from rowmax.passes.structure import RESHAPES, Structure, UnfitError, axis_size, read_region
-from rowmax.passes.views import flatten, product, unflatten
 from rowmax.spec import FLOATS
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr, Kind
+from rowmax.trace.positions import flatten, product, unflatten
 from rowmax.trace.variables import ACC, COLUMN, KEY, ROW, SCORE
 
 

@@ -8,10 +8,10 @@ from rowmax.ir.control import bisect
 from rowmax.ir.emit import Emitter
 from rowmax.ir.value import Value
 from rowmax.passes.problem import Problem
-from rowmax.passes.views import flatten, product, unflatten
 from rowmax.schedule import Tiling
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr
+from rowmax.trace.positions import flatten, product, unflatten
 
 
 def ceil_div(a: Expr, b: Expr | int) -> Expr:

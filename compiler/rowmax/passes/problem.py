@@ -14,12 +14,13 @@ from rowmax.ir.read import Reader
 from rowmax.passes.convert import CONVERTED, require_floats
 from rowmax.passes.guards import guard
 from rowmax.passes.loops import classify
-from rowmax.passes.views import Access, Destination, Ragged, Views, product, unflatten
+from rowmax.passes.views import Access, Destination, Ragged, Views
 from rowmax.schedule import Shape
 from rowmax.spec import FLOATS, FLOATS_8, MAX_HEAD_DIM
 from rowmax.trace import expr as ex
 from rowmax.trace.exclusion import split_bias, split_exclusion
 from rowmax.trace.expr import Expr, Kind
+from rowmax.trace.positions import product, unflatten
 from rowmax.trace.variables import ACC, COLUMN, KEY, PEAK, ROW, SCORE, TOTAL
 
 

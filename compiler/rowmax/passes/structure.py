@@ -10,10 +10,10 @@ from rowmax.ir import linalg
 from rowmax.ir.core import Op, position, producer
 from rowmax.ir.read import Reader
 from rowmax.ir.value import Value
-from rowmax.passes.views import product
 from rowmax.spec import FLOATS
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr, Kind
+from rowmax.trace.positions import product
 from rowmax.trace.variables import ACC
 
 RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape")

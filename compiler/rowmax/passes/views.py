@@ -11,6 +11,7 @@ from rowmax.ir.read import Reader
 from rowmax.ir.value import Value
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr
+from rowmax.trace.positions import flatten, product
 
 
 @dataclass(frozen=True)
@@ -89,31 +90,6 @@ class Views:
             return self.destination(outer, shape, [*indices[:axis], token, *indices[axis + 2 :]])
         sizes = [product([shape[axis] for axis in group]) for group in outer.get("reassociation")]
         return self.destination(outer, sizes, _joined(outer, indices, shape))
-
-
-def product(sizes: Sequence[Expr]) -> Expr:
-    result = ex.const(1)
-    for size in sizes:
-        result = result * size
-    return result
-
-
-def flatten(indices: Sequence[Expr], sizes: Sequence[Expr]) -> Expr:
-    """The row-major position of `indices`."""
-    position = ex.const(0)
-    for index, size in zip(indices, sizes, strict=True):
-        position = position * size + index
-    return position
-
-
-def unflatten(position: Expr, sizes: Sequence[Expr]) -> list[Expr]:
-    """The reverse of `flatten`. The first size is not used."""
-    indices: list[Expr] = []
-    for size in reversed(sizes[1:]):
-        divisor = ex.maximum(size, 1)
-        indices.append(position % divisor)
-        position = position // divisor
-    return [position, *reversed(indices)] if sizes else []
 
 
 def _joined(reshape: Op, indices: Sequence[Expr], shape: Sequence[Expr]) -> list[Expr]:
