@@ -10,11 +10,12 @@ from collections.abc import Iterator, Sequence
 
 from rowmax.builders.quantize import quantize
 from rowmax.builders.signature import Dim, Operand, Size, entry
-from rowmax.codegen.cpu.ops.grid import Row, each_row, extent, unflatten
+from rowmax.codegen.cpu.ops.grid import Row, each_row
 from rowmax.codegen.cpu.rows import chunks
 from rowmax.ir.control import each, when
 from rowmax.ir.launch import Buffer, launch, thread
 from rowmax.ir.structured import broadcast_indices, static_size
+from rowmax.ir.tensors import extent, unflatten
 from rowmax.ir.value import Integer, Value
 from rowmax.target import Target
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from rowmax.builders.signature import Operand, Size, entry
 from rowmax.codegen.cpu.ops import elements
-from rowmax.codegen.cpu.ops.grid import each_row, extent
+from rowmax.codegen.cpu.ops.grid import each_row
 from rowmax.codegen.cpu.rows import chunks
 from rowmax.codegen.cpu.vectors import splat
 from rowmax.ir import tensors
 from rowmax.ir.control import loop
 from rowmax.ir.launch import Buffer
 from rowmax.ir.structured import element, static_size, tabulate
+from rowmax.ir.tensors import extent
 from rowmax.ir.value import Integer, Value, as_value, elementwise, maximum, select
 from rowmax.target import Target
 

@@ -44,7 +44,7 @@ def function(target: Target, *operands: Value, name: str) -> list[Value]:
     shape = _common_shape(operands)
     out = tensors.empty(operands[0].dtype, shape)
     with each_element(target, name, tensors.product(shape), [out]) as (kernel, position):
-        index = _unflatten(position, shape)
+        index = _index(position, shape)
         args = [Buffer.of(x).at(*broadcast_indices(x, index)).load().to("float32") for x in operands]
         Buffer.of(kernel.outputs[0]).at(*index).store(FUNCTIONS[name](*args))
     return kernel.results
@@ -55,9 +55,9 @@ def stretch(target: Target, x: Value, *others: Value) -> list[Value]:
     common = _common_shape([x, *others])[-len(x.type.shape) :]
     *leading, last = shape = [size or full for size, full in zip(x.type.shape, common, strict=True)]
     out, width = tensors.empty(x.dtype, shape), as_value(last).to("int64")
-    step = as_value(tensors.size(x, len(leading))).to("int64").ne(1).to("int64")
+    step = tensors.extent(x, len(leading)).ne(1).to("int64")
     with each_element(target, "stretch", tensors.product(leading), [out], 128) as (kernel, position):
-        index = _unflatten(position, leading)
+        index = _index(position, leading)
         source, row = (
             Buffer.of(x).at(*broadcast_indices(x, [*index, 0])[:-1]),
             Buffer.of(kernel.outputs[0]).at(*index),
@@ -85,12 +85,9 @@ def harden(target: Target, mask: Value) -> list[Value]:
     return [reshape(kernel.results[0], shape)]
 
 
-def _unflatten(position: Value, shape: Sequence[Integer]) -> list[Value]:
-    index: list[Value] = []
-    for size in reversed(shape):
-        divisor = maximum(as_value(size).to("int64"), 1)
-        index, position = [position % divisor, *index], position // divisor
-    return index
+def _index(position: Value, shape: Sequence[Integer]) -> list[Value]:
+    """Even code that an empty shape never runs must not divide by a constant 0."""
+    return tensors.unflatten(position, [maximum(as_value(size).to("int64"), 1) for size in shape])
 
 
 def _common_shape(operands: Sequence[Value]) -> list[Integer]:

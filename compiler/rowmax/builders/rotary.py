@@ -8,7 +8,7 @@ from rowmax.builders.signature import Dim, Operand, Size, entry
 from rowmax.codegen.cpu.ops import rotary as cpu
 from rowmax.ir import tensors
 from rowmax.ir.structured import broadcast_indices, element, static_size, tabulate
-from rowmax.ir.value import Integer, Value, as_value, maximum, minimum, select
+from rowmax.ir.value import Integer, Value, maximum, minimum, select
 from rowmax.target import Target
 
 
@@ -62,7 +62,7 @@ def rotate(
         if position_ids is None:
             return broadcast_indices(cos, [*token, 0])[:-1]
         position = element(position_ids, *broadcast_indices(position_ids, token)).to("int64")
-        return [maximum(minimum(position, as_value(tensors.size(cos, 0)).to("int64") - 1), 0)]
+        return [maximum(minimum(position, tensors.extent(cos, 0) - 1), 0)]
 
     if target.kind == "cpu":
         return cpu.rotate(target, x, cos, sin, angles_of, head_dim, interleaved)

@@ -24,13 +24,13 @@ def broadcast_indices(source: Value, indices: Sequence[Integer]) -> list[Integer
     """The indices into `source` that these become when it is broadcast as in NumPy."""
     shape = source.type.shape
     return [
-        0 if shape[axis] == 1 else index if shape[axis] else _at_most_last(index, tensors.size(source, axis))
+        0 if shape[axis] == 1 else index if shape[axis] else _at_most_last(index, source, axis)
         for axis, index in enumerate(indices[len(indices) - len(shape) :])
     ]
 
 
-def _at_most_last(index: Integer, size: Integer) -> Value:
-    return minimum(as_value(index).to("int64"), as_value(size).to("int64") - 1)
+def _at_most_last(index: Integer, source: Value, axis: int) -> Value:
+    return minimum(as_value(index).to("int64"), tensors.extent(source, axis) - 1)
 
 
 def element(source: Value, *indices: Integer) -> Value:

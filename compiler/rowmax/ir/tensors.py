@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from rowmax.ir.attributes import Map, Syntax, dense_array, segments
 from rowmax.ir.core import Op, create, producer
 from rowmax.ir.types import INDEX, Type, tensor
-from rowmax.ir.value import Integer, Value, constant, emit
+from rowmax.ir.value import Integer, Value, as_value, constant, emit
 
 DYNAMIC = -(2**63)
 
@@ -52,9 +52,23 @@ def sizes(source: Value) -> list[Integer]:
     return [size(source, axis) for axis in range(len(source.type.shape))]
 
 
+def extent(source: Value, axis: int) -> Value:
+    """The length of an axis as an i64."""
+    return as_value(size(source, axis)).to("int64")
+
+
 def product(factors: Sequence[Integer]) -> Integer:
     result: Integer = functools.reduce(operator.mul, factors, 1)
     return result
+
+
+def unflatten(position: Value, sizes: Sequence[Integer]) -> list[Value]:
+    """The indices at a row-major position. The first size is not used."""
+    indices: list[Value] = []
+    for size in reversed(sizes[1:]):
+        indices.append(position % size)
+        position = position // size
+    return [position, *reversed(indices)] if sizes else []
 
 
 def shaped(dtype: str, shape: Sequence[Integer]) -> tuple[Type, list[Value]]:

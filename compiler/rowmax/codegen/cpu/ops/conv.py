@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from rowmax.codegen.cpu.ops.elements import exp
-from rowmax.codegen.cpu.ops.grid import each_row, extent
+from rowmax.codegen.cpu.ops.grid import each_row
 from rowmax.ir import tensors
 from rowmax.ir.control import each, loop, when
 from rowmax.ir.launch import Buffer
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.structured import static_size
+from rowmax.ir.tensors import extent
 from rowmax.ir.value import Integer, Value, as_value, fma, minimum, select
 from rowmax.target import Target
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rowmax.ir import tensors
 from rowmax.ir.control import each
 from rowmax.ir.launch import Buffer, launch
+from rowmax.ir.tensors import extent, unflatten
 from rowmax.ir.value import Integer, Value, as_value, ceil_div, maximum, minimum
 
 # Enough that starting a workgroup costs nothing, and few enough that all workers get some.
@@ -20,20 +21,6 @@ class Row(NamedTuple):
     outputs: list[Buffer]
     results: list[Value]
     """After the body, the outputs with what it wrote."""
-
-
-def extent(source: Value, axis: int) -> Value:
-    """The length of an axis as an i64."""
-    return as_value(tensors.size(source, axis)).to("int64")
-
-
-def unflatten(position: Value, sizes: Sequence[Integer]) -> list[Value]:
-    """The indices at a row-major position. The first size is not used."""
-    indices: list[Value] = []
-    for size in reversed(sizes[1:]):
-        indices.append(position % size)
-        position = position // size
-    return [position, *reversed(indices)] if sizes else []
 
 
 @contextlib.contextmanager

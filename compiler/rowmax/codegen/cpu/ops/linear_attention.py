@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from rowmax.codegen.cpu.microkernel import as_rows, outer_product
 from rowmax.codegen.cpu.ops.elements import copy, exp, load, store
-from rowmax.codegen.cpu.ops.grid import extent, unflatten
 from rowmax.codegen.cpu.rows import CACHE_LINE, chunks, fold_chunks
 from rowmax.codegen.cpu.schedule import STACK_BYTES
 from rowmax.codegen.cpu.vectors import across, lane_sums, splat
@@ -23,6 +22,7 @@ from rowmax.ir.control import each, loop, when
 from rowmax.ir.launch import Buffer, Launch, launch
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.structured import broadcast_indices
+from rowmax.ir.tensors import extent, unflatten
 from rowmax.ir.types import itemsize, round_up
 from rowmax.ir.value import Integer, Value, as_value, fma, minimum
 from rowmax.target import Target

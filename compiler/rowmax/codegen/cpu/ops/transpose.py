@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from rowmax.codegen.cpu import vectors
-from rowmax.codegen.cpu.ops.grid import extent, unflatten
 from rowmax.ir import tensors
 from rowmax.ir.control import each
 from rowmax.ir.launch import Buffer, launch
+from rowmax.ir.tensors import extent, unflatten
 from rowmax.ir.value import Value, ceil_div, minimum
 
 _SQUARE = 8
