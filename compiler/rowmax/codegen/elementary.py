@@ -9,17 +9,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from rowmax.ir.value import Value, alike, constant, elementwise, maximum, minimum, select
+from rowmax.ir.value import Value, alike, constant, elementwise, fma, maximum, minimum, select
 
 _TURNS = (0x36D8A5664F10E410, 0x7F09D5F47D4D3770, 0x28BE60DB9391054A, 0)
 """1 / (2 pi), times 2**192, in words of 64 bits from the lowest on."""
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Lowest power first."""
     result = constant(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
-        result = result * x + coefficient
+        result = fma(result, x, coefficient)
     return result
 
 
@@ -37,7 +37,7 @@ def _exp2(x: Value, minus: Callable[[Value], Value]) -> Value:
     """2**x. `minus(n)` is x - n for the nearest integer n, and may be more exact than x."""
     whole = roundeven(minimum(maximum(x, -160.0), 130.0))
     fraction = select(_absolute(x - whole) <= 0.5, minus(whole), 0.0)
-    series = _polynomial(fraction, [math.log(2) ** n / math.factorial(n) for n in range(8)])
+    series = polynomial(fraction, [math.log(2) ** n / math.factorial(n) for n in range(8)])
     exponent = whole.to("int32")
     # In two steps, since the exponent itself may be out of an f32's range.
     for part in (exponent >> 1, exponent - (exponent >> 1)):
@@ -52,7 +52,7 @@ def _log2(x: Value) -> tuple[Value, Value]:
     exponent = (bits - 0x3F3504F3) >> 23  # Leaves a mantissa from sqrt(1/2) to sqrt(2).
     mantissa = (bits - (exponent << 23)).bitcast("float32")
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
-    rest = ratio * _polynomial(ratio * ratio, [2 / math.log(2) / (2 * n + 1) for n in range(5)])
+    rest = ratio * polynomial(ratio * ratio, [2 / math.log(2) / (2 * n + 1) for n in range(5)])
     special = select(x.eq(0.0), -math.inf, select(x > 0.0, x, math.nan))
     whole = select(is_tiny, exponent - 24, exponent).to("float32")
     return whole, select((x > 0.0) & (x < math.inf), rest, special)
@@ -94,7 +94,7 @@ def _sine(x: Value, quarters: int) -> Value:
     angle = folded.to("float32") * (math.tau / 2**32)
     if not quarters:
         angle = select(_absolute(x) < 1.5, x, angle)
-    result = angle * _polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
+    result = angle * polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
     return select(_absolute(x) < math.inf, minimum(maximum(result, -1.0), 1.0), math.nan)
 
 

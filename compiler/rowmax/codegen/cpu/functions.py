@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from rowmax.ir.value import Value, constant, fma, maximum, minimum
+from rowmax.codegen.elementary import polynomial
+from rowmax.ir.value import Value, fma, maximum, minimum
 
-# erf(x) / x as a ratio of polynomials in x * x, highest power first. It passes 1 before the limit.
-_ERF_ABOVE = (2.1082544e-06, 0.00028567662, 0.003674036, 0.05248003, 0.18790023, 1.1283791)
-_ERF_BELOW = (3.873175e-05, 0.0011455254, 0.014785104, 0.113129996, 0.49985513, 1.0)
+# erf(x) / x as a ratio of polynomials in x * x, lowest power first. It passes 1 before the limit.
+_ERF_ABOVE = (1.1283791, 0.18790023, 0.05248003, 0.003674036, 0.00028567662, 2.1082544e-06)
+_ERF_BELOW = (1.0, 0.49985513, 0.113129996, 0.014785104, 0.0011455254, 3.873175e-05)
 _ERF_LIMIT = 4.5
 
-_EXP = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
+_EXP = tuple(1 / math.factorial(power) for power in range(8))
 # The first part has so few bits that its product with an exponent is exact.
 _LN2 = (0.693359375, math.log(2) - 0.693359375)
 # Adding this rounds to an integer, and leaves it in the low bits.
 _ROUNDER = 1.5 * 2**23
-
-
-def _polynomial(coefficients: Sequence[float], x: Value) -> Value:
-    result = constant(coefficients[0], x.type)
-    for coefficient in coefficients[1:]:
-        result = fma(result, x, coefficient)
-    return result
 
 
 def _clamp(x: Value, low: float, high: float) -> Value:
@@ -34,7 +28,7 @@ def _clamp(x: Value, low: float, high: float) -> Value:
 def erf(x: Value) -> Value:
     x = _clamp(x, -_ERF_LIMIT, _ERF_LIMIT)
     square = x * x
-    return _clamp(x * _polynomial(_ERF_ABOVE, square) / _polynomial(_ERF_BELOW, square), -1.0, 1.0)
+    return _clamp(x * polynomial(square, _ERF_ABOVE) / polynomial(square, _ERF_BELOW), -1.0, 1.0)
 
 
 def exp(x: Value) -> Value:
@@ -45,7 +39,7 @@ def exp(x: Value) -> Value:
     exponent = shifted - (_ROUNDER + 126)
     rest = fma(exponent, -_LN2[1], fma(exponent, -_LN2[0], x))
     power = (shifted.bitcast("int32") << 23).bitcast("float32")
-    return _polynomial([2 * coefficient for coefficient in _EXP], rest) * power
+    return polynomial(rest, [2 * coefficient for coefficient in _EXP]) * power
 
 
 FUNCTIONS: dict[str, Callable[[Value], Value]] = {"erf": erf, "exp": exp}
