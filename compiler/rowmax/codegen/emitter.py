@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,20 +23,25 @@ _KNOWN = dict.fromkeys([*_NARROW, *_NARROW.values()], (0, ex.MAX_EXTENT))
 
 
 @dataclass(frozen=True)
-class _Memory:
-    """The source of a load whose one index is an address."""
+class Memory:
+    """The source of a load whose one index is an address. If it is dense, the other lanes follow that."""
 
     dtype: str
+    is_dense: bool = False
 
 
-def address(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-    """The address of an element, summed so that what varies least comes first and can be hoisted."""
+def _by_key_then_row(term: Expr) -> int:
+    by_key, by_row = (ex.depends(term, index, _NARROW[index]) for index in (KEY, ROW))
+    return 2 * by_key + by_row
+
+
+def address(
+    buffer: Buffer, indices: Sequence[Expr], varies: Callable[[Expr], int] = _by_key_then_row
+) -> Expr:
+    """The address of an element, summed so that what `varies` least comes first and can be hoisted."""
     strides = [*map(ex.var, buffer.strides), ex.const(itemsize(buffer.dtype))]
     terms = [ex.cast(index, Kind.I64) * stride for index, stride in zip(indices, strides, strict=False)]
-    total = ex.var(buffer.address)
-    for term in sorted(terms, key=lambda t: [ex.depends(t, v, _NARROW[v]) for v in (KEY, ROW)]):
-        total = total + term
-    return total
+    return sum(sorted(terms, key=varies), start=ex.var(buffer.address))
 
 
 class KernelEmitter(Emitter):
@@ -89,9 +94,9 @@ class KernelEmitter(Emitter):
 
     def _lower(self, root: Expr) -> Expr:
         def by_address(expr: Expr) -> Expr:
-            if expr.op != "load" or isinstance(expr.value, _Memory):
+            if expr.op != "load" or isinstance(expr.value, Memory):
                 return expr
-            return ex.load(_Memory(expr.value.dtype), address(self.buffers[expr.value], expr.args))
+            return ex.load(Memory(expr.value.dtype), address(self.buffers[expr.value], expr.args))
 
         if root not in self._lowered:
             wide = {index: ex.cast(variable, Kind.I64) for index, variable in _NARROW.items()}

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from rowmax.codegen import elementary
 from rowmax.codegen.cpu import functions
 from rowmax.codegen.cpu.products import Span
+from rowmax.codegen.emitter import Memory, address
 from rowmax.ir.control import each
 from rowmax.ir.emit import Emitter
 from rowmax.ir.launch import Buffer
 from rowmax.ir.memory import Pointer, gather, stack
-from rowmax.ir.types import itemsize
 from rowmax.ir.value import Integer, Value, as_value, integers, maximum, minimum
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr, Kind
@@ -26,14 +26,6 @@ _FIRST = ex.var("first")
 
 
 @dataclass(frozen=True)
-class _Memory:
-    """The source of a load whose index is an address. If it is dense, the other lanes follow that address."""
-
-    dtype: str
-    is_dense: bool
-
-
-@dataclass(frozen=True)
 class Formula:
     """An expression whose loads are by address, for vectors along the index `along`."""
 
@@ -43,7 +35,7 @@ class Formula:
     @property
     def is_dense(self) -> bool:
         """Whether this is just an element, and the next one along lies beside it."""
-        return self.expr.op == "load" and isinstance(self.expr.value, _Memory) and self.expr.value.is_dense
+        return self.expr.op == "load" and isinstance(self.expr.value, Memory) and self.expr.value.is_dense
 
 
 class Point(Emitter):
@@ -131,11 +123,8 @@ class Elements:
         is_dense = indices[-1:] == [along] and not any(ex.depends(index, along) for index in indices[:-1])
         if is_dense:
             indices[-1] = _FIRST
-        strides = [*map(ex.var, buffer.strides), ex.const(itemsize(buffer.dtype))]
-        terms = [ex.cast(index, Kind.I64) * stride for index, stride in zip(indices, strides, strict=False)]
-        terms.sort(key=lambda term: bool(_indices(term) - {ROW.value}))
-        address = sum(terms, start=ex.var(buffer.address))
-        return ex.load(_Memory(buffer.dtype, is_dense), address)
+        where = address(buffer, indices, lambda term: bool(_indices(term) - {ROW.value}))
+        return ex.load(Memory(buffer.dtype, is_dense), where)
 
     def _table(self, part: Expr) -> Expr:
         if part is ROW:
