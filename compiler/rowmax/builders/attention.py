@@ -6,18 +6,13 @@ from collections.abc import Hashable, Mapping
 
 from rowmax.builders import variant
 from rowmax.builders.attention_signature import describe, table_name
+from rowmax.builders.grouped import K1, K2, B, G, Grouped, H, M, N
 from rowmax.builders.signature import entry
 from rowmax.builders.variant import Array, Mods
 from rowmax.ir import attention as linalg_ext
 from rowmax.ir import tensors
-from rowmax.ir.emit import Emitter
-from rowmax.ir.value import Integer, Value, as_value, maximum, minimum
+from rowmax.ir.value import Integer, Value, maximum, minimum
 from rowmax.spec import AttentionSpec
-from rowmax.trace.expr import Expr
-from rowmax.trace.variables import ACC, PEAK, SCORE, TOTAL
-
-# The loops. Rows run over M and G with G fastest, so that a tile of rows spans few query positions.
-B, H, M, G, K1, K2, N = range(7)
 
 
 def build(spec: AttentionSpec, mods: Mods, attributes: Mapping[str, object] | None = None) -> None:
@@ -45,38 +40,12 @@ def attend(
     kv_heads = tensors.size(k, kv_axis)
     group = spec.group or _group(tensors.size(q, q_axis), kv_heads)
     q = tensors.split_axis(q, q_axis, [kv_heads, group])
-    out = tensors.empty(str(spec.out_dtype), [*tensors.sizes(q)[:-1], tensors.size(v, 3)])
-
-    def emitter(values: Mapping[Expr, Value], index: Mapping[int, Value]) -> Emitter:
-        head = index[H] * as_value(group).to("int64") + index[G]
-        place = {
-            variant.BATCH: index[B],
-            variant.HEAD: head,
-            variant.KV_HEAD: index[H],
-            variant.QUERY: index[M],
-        }
-        return Emitter({**values, **place}, sources)
-
-    def score(scaled: Value, index: list[Value]) -> Value:
-        return emitter({SCORE: scaled, variant.KEY: index[K2]}, dict(enumerate(index)))(
-            variant.score(spec, mods)
-        )
-
-    def epilogue(acc: Value, peak: Value, total: Value, index: list[Value]) -> list[Value]:
-        emit = emitter({ACC: acc, PEAK: peak, TOTAL: total}, dict(zip(q_loops, index, strict=False)))
-        return [emit(result) for result in variant.results(spec)[: 1 + spec.return_lse]]
-
-    inputs = [
-        (q, (*q_loops, K1)),
-        (k, (*kv_loops, K1)),
-        (v, (*kv_loops, N)),
-        (as_value(spec.scale or 0.0), ()),
-    ]
-    results = linalg_ext.attention(inputs, [(out, (*q_loops, N))], score, attributes).results
+    grouped, score = Grouped(q_loops, group, sources), variant.score(spec, mods)
+    keys, values = (k, (*kv_loops, K1)), (v, (*kv_loops, N))
+    results = [grouped.attend(q, keys, values, spec.scale or 0.0, score, str(spec.out_dtype), attributes)]
     if spec.return_lse or spec.sinks or spec.v_scale:
         lse_loops = (H, G, B, M) if spec.form == "varlen" else (B, H, G, M)
-        wanted = [(out.dtype, range(5)), ("float32", [q_loops.index(loop) for loop in lse_loops])]
-        results = linalg_ext.finish(results[0], wanted[: 1 + spec.return_lse], epilogue)
+        results = grouped.finish(results[0], variant.results(spec)[: 1 + spec.return_lse], lse_loops)
     if spec.form == "varlen":
         joined = [tensors.join_axes(r, axis, 2) for r, axis in zip(results, (2, 0), strict=False)]
         return [linalg_ext.packed(r, arguments["cu_seqlens_q"], axis) for axis, r in enumerate(joined)]

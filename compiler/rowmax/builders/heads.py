@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from rowmax.builders import variant
+from rowmax.builders.grouped import K1, K2, B, G, Grouped, H, M, N
 from rowmax.builders.pointwise import threads_of
 from rowmax.builders.variant import Array
-from rowmax.ir import attention as linalg_ext
 from rowmax.ir import tensors
 from rowmax.ir.attention import LOWEST
 from rowmax.ir.control import each, loop
@@ -18,11 +18,8 @@ from rowmax.ir.memory import Pointer
 from rowmax.ir.reshape import reshape
 from rowmax.ir.value import Integer, Value, as_value, elementwise, maximum, select
 from rowmax.target import Target
-from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr
-from rowmax.trace.variables import ACC, PEAK, SCORE, TOTAL
-
-B, H, M, G, K1, K2, N = range(7)
+from rowmax.trace.variables import SCORE
 
 
 @dataclass(frozen=True)
@@ -51,38 +48,21 @@ def attend(target: Target, q: Value, k: Value, v: Value, *tables: Value, heads: 
     is_flat = len(q.type.shape) == 3
     q_loops = (B, M, H, G) if is_flat else (B, H, G, M)
     q = tensors.split_axis(_split(q, heads.q_heads or 1) if is_flat else q, 1 + is_flat, [kv_heads, group])
-    inputs: list[linalg_ext.Indexed] = [(q, (*q_loops, K1))]
-    for x, last in ((k, K1), (v, N)):
-        inputs.append(
-            (_split(x, heads.kv_heads or 1), (B, K2, H, last))
-            if len(x.type.shape) == 3
-            else (x, (B, H, K2, last))
-        )
-    out = tensors.empty(q.dtype, [*tensors.sizes(q)[:-1], tensors.size(inputs[2][0], 3)])
-
-    def emitter(values: Mapping[Expr, Value], index: Mapping[int, Value]) -> Emitter:
-        head = index[H] * as_value(group).to("int64") + index[G]
-        place = {variant.BATCH: index[B], variant.HEAD: head, variant.QUERY: index[M]}
-        return Emitter({**values, **place}, sources(tables))
-
-    def score(scaled: Value, index: list[Value]) -> Value:
-        return emitter({SCORE: scaled, variant.KEY: index[K2]}, dict(enumerate(index)))(heads.score)
-
-    inputs.append((as_value(heads.scale), ()))
-    result = linalg_ext.attention(inputs, [(out, (*q_loops, N))], score).result
+    keys, values = (
+        (_split(x, heads.kv_heads or 1), (B, K2, H, last))
+        if len(x.type.shape) == 3
+        else (x, (B, H, K2, last))
+        for x, last in ((k, K1), (v, N))
+    )
+    grouped = Grouped(q_loops, group, sources(tables))
+    out = grouped.attend(q, keys, values, heads.scale, heads.score, q.dtype)
     if heads.sink is not None:
-        top = ex.maximum(PEAK, heads.sink)
-        factor = ex.apply("exp", PEAK - top)
-        output = variant.normalised(ACC, TOTAL * factor + ex.apply("exp", heads.sink - top), factor)
-
-        def epilogue(acc: Value, peak: Value, total: Value, index: list[Value]) -> list[Value]:
-            return [
-                emitter({ACC: acc, PEAK: peak, TOTAL: total}, dict(zip(q_loops, index, strict=False)))(output)
-            ]
-
-        (result,) = linalg_ext.finish(result, [(out.dtype, range(5))], epilogue)
-    result, width = tensors.join_axes(result, 1 + is_flat, 2), tensors.product(tensors.sizes(out)[2:])
-    return [reshape(result, [*tensors.sizes(out)[:2], width]) if is_flat else result]
+        (out,) = grouped.finish(out, variant.finished(heads.sink)[:1])
+    out = tensors.join_axes(out, 1 + is_flat, 2)
+    if not is_flat:
+        return [out]
+    width = tensors.product([kv_heads, group, tensors.size(values[0], 3)])
+    return [reshape(out, [*tensors.sizes(q)[:2], width])]
 
 
 def scores(target: Target, q: Value, k: Value, *tables: Value, heads: Heads, softmax: bool) -> list[Value]:

@@ -67,15 +67,18 @@ def kept(spec: AttentionSpec, mods: Mods) -> Expr:
 
 def results(spec: AttentionSpec) -> tuple[Expr, Expr]:
     """The output and the log-sum-exp, from the final state."""
+    sink = ex.load(Array("sinks", "float32"), HEAD) if spec.sinks else None
+    return finished(sink, _broadcast_load(Array("v_scale", "float32"), KV_HEAD) if spec.v_scale else 1.0)
+
+
+def finished(sink: Expr | None, v_scale: Expr | float = 1.0) -> tuple[Expr, Expr]:
+    """The output and the log-sum-exp, with `sink` as one more logit that has no value."""
     peak, total, factor = PEAK, TOTAL, ex.const(1.0)
-    if spec.sinks:
-        sink = ex.load(Array("sinks", "float32"), HEAD)
+    if sink is not None:
         peak = ex.maximum(PEAK, sink)
         factor = ex.apply("exp", PEAK - peak)
         total = TOTAL * factor + ex.apply("exp", sink - peak)
-    if spec.v_scale:
-        factor = factor * _broadcast_load(Array("v_scale", "float32"), KV_HEAD)
-    return normalised(ACC, total, factor), peak + ex.apply("log", total)
+    return normalised(ACC, total, factor * v_scale), peak + ex.apply("log", total)
 
 
 def normalised(acc: Expr, total: Expr, factor: Expr | float = 1.0) -> Expr:
