@@ -13,7 +13,8 @@ import onnx_ir as ir
 from rowmax.builders import heads, pointwise, splice
 from rowmax.builders.variant import BATCH, HEAD, KEY, QUERY
 from rowmax.errors import LoweringError
-from rowmax.onnx import contrib, sizes
+from rowmax.onnx import sizes
+from rowmax.onnx.contrib.group_query import read_group_query
 from rowmax.onnx.editor import Mismatch
 from rowmax.onnx.loader import MICROSOFT, describe
 from rowmax.onnx.lowering.calls import Lowering, Tables, is_static, wanted
@@ -120,11 +121,7 @@ def lower_flex_attention(low: Lowering, node: ir.Node) -> bool:
         return False
     q, k, v = (operand(node, n) for n in range(3))
     low.require_rank(node, q, 4)
-    given, tables, score = (
-        _read(low, node, q, k, v, None, None),
-        Tables(low),
-        SCORE,
-    )
+    given, tables, score = _read(low, node, q, k, v, None, None), Tables(low), SCORE
     if "prob_mod" in node.attributes:
         return False  # The graph asks for the weights.
     if "score_mod" in node.attributes:
@@ -166,7 +163,7 @@ def lower_group_query(low: Lowering, node: ir.Node) -> bool:
         return False
     if wanted(node, 3):
         raise LoweringError(f"{describe(node)}: output 3 ({node.outputs[3].name!r}) is not supported")
-    given = contrib.read_group_query(low, node)
+    given = read_group_query(low, node)
     new = _read(low, node, given.q, given.k, given.v, given.heads, given.kv_heads)
     _has_past(low, node, new, given.past_k, given.past_v)
     low.require_size(node, new.k, 1, low.dim(new.q, 1), "the number of queries")

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from rowmax.builders import layers, splice
 from rowmax.errors import LoweringError
-from rowmax.onnx import contrib
+from rowmax.onnx.contrib.reading import known_inputs
 from rowmax.onnx.loader import MICROSOFT, describe
 from rowmax.onnx.lowering.calls import Lowering, Result, Tables, is_static, wanted
 from rowmax.onnx.lowering.guards import within
@@ -26,7 +26,7 @@ def lower_skip_norm(low: Lowering, node: ir.Node) -> bool:
     if node.domain != MICROSOFT or node.op_type not in SKIP_NORMS or wanted(node, 1) or wanted(node, 2):
         return False
     rms = node.op_type == SKIP_NORMS[1]
-    x, skip, weight, *shift, bias = contrib.known_inputs(node, 4 if rms else 5, "epsilon")
+    x, skip, weight, *shift, bias = known_inputs(node, 4 if rms else 5, "epsilon")
     if x is None or skip is None or weight is None:
         return False
     addends = [skip] if bias is None else [skip, bias]
