@@ -59,19 +59,21 @@ def build(
             _transpose(call[x.name]) if x.name in transposed else call[x.name] for x in operands
         )
         sources: dict[Hashable, Value] = {slot: call[table_name(slot)] for slot in tables}
-        call.results += gemm_gemm(a, b, c, lambda *_: pointwise, extras, len(results) > 1, sources)
+        call.results += gemm_gemm(a, b, c, pointwise, extras, len(results) > 1, sources)
 
 
 def gemm_gemm(
     a: Value,
     b: Value,
     c: Value,
-    pointwise: Callable[..., Expr] | None = None,
+    pointwise: Expr = SCORE,
     operands: Sequence[Value] = (),
     return_intermediate: bool = False,
     sources: Mapping[Hashable, Value] | None = None,
 ) -> list[Value]:
-    """The result and, if asked, `pointwise(a @ b, *operands)`, both of a's element type.
+    """The result and, if asked, the intermediate, both of a's element type.
+
+    `pointwise` is an f32 of SCORE and of each operand's `element`.
 
     Batch axes and operands broadcast along the axes that they lack or whose static size is 1. `sources`
     has the tensors that `pointwise` loads from by name.
@@ -83,19 +85,18 @@ def gemm_gemm(
     dtypes = dict.fromkeys(["float32", *[a.dtype] * return_intermediate])
     between, out = [tensors.empty(dtype, shape) for dtype in dtypes], tensors.empty(a.dtype, out_shape)
     variables = [element(number, operand.dtype) for number, operand in enumerate(operands)]
-    function = ex.cast(pointwise(SCORE, *variables), Kind.F32) if pointwise else SCORE
 
     def activate(product: Value, *elements: Value) -> list[Value]:
         bound = {
             variable: x.to(variable.kind.value) for variable, x in zip(variables, elements, strict=False)
         }
-        value = Emitter({SCORE: product, **bound}, sources)(function)
+        value = Emitter({SCORE: product, **bound}, sources)(pointwise)
         return [value.to(dtype) for dtype in dtypes]
 
     types = [out.type, *[between[-1].type] * return_intermediate]
     with linalg.gemm_gemm_group(types) as (group, results):
         activated = [_matmul(a, b, zeros)]
-        if function is not SCORE or len(between) > 1:
+        if pointwise is not SCORE or len(between) > 1:
             activated = _elementwise([*activated, *operands], between, activate)
         result = _matmul(activated[0], c, out_zeros)
         if a.dtype != "float32":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from rowmax.builders.conv import convolve
 from rowmax.builders.linear import linear
 from rowmax.builders.linear_attention import recur
 from rowmax.builders.norm import normalize
@@ -63,19 +62,6 @@ def rotary(
     target: Target, x: Value, cos: Value, sin: Value, ids: Value | None, *, interleaved: bool, heads: int
 ) -> list[Value]:
     return [rotate(target, x, cos, sin, ids, interleaved=interleaved, num_heads=heads)]
-
-
-def conv(
-    target: Target,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    state: Value | None,
-    *,
-    silu: bool,
-    dilation: int,
-) -> list[Value]:
-    return convolve(target, x, weight, bias, state, silu=silu, dilation=dilation)
 
 
 def linear_attention(

@@ -34,9 +34,8 @@ def linear(
     target: Target,
     epilogue: Callable[..., Expr] | None = None,
     operands: Sequence[Value] = (),
-    dtype: str | None = None,
 ) -> Value:
-    """`epilogue(x @ weight, *operands)`, as [..., n] of `dtype`, by default that of `x`.
+    """`epilogue(x @ weight, *operands)`, as [..., n] of the element type of `x`.
 
     The operands broadcast to the result along the axes that they lack or whose static size is 1.
     """
@@ -62,7 +61,7 @@ def linear(
 
     value = ex.cast(epilogue(SCORE, *map(element, operands)), Kind.F32) if epilogue else SCORE
     kernel = Linear(target, ex.load(x, *rows, COLUMN), packed, n, value)
-    out = tensors.empty(dtype or x.dtype, shape)
+    out = tensors.empty(x.dtype, shape)
     return kernel.launch(as_value(tensors.product(leading)).to("int64"), out, [*rows, COLUMN])
 
 

@@ -64,6 +64,7 @@ class KernelEmitter(Emitter):
         return super().__call__(self._lower(root))
 
     def hoist(self, roots: Iterable[Expr], varying: Iterable[Expr]) -> None:
+        """Emit here every part of `roots` that depends on none of the `varying` variables."""
         names = {_NARROW.get(variable, variable).value for variable in varying}
         for expr in ex.walk(*map(self._lower, roots)):
             if names.isdisjoint(expr.variables) and expr.op != "const":

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Self
 
 from rowmax.ir import tensors
 from rowmax.ir.types import Type, vector
 from rowmax.ir.value import Value, as_value, compare, constant, elementwise, emit, select
-from rowmax.trace.expr import COMPARISONS, FLOAT_FUNCTIONS, Expr, Kind, walk
+from rowmax.trace.expr import COMPARISONS, FLOAT_FUNCTIONS, Expr, Kind
 
 INTEGER_OPS = {
     "add": "arith.addi",
@@ -72,13 +72,6 @@ class Emitter:
             elif pending.pop() not in self._values:
                 self._values[expr] = self.build(expr, [self._values[arg] for arg in expr.args])
         return self._values[root]
-
-    def hoist(self, roots: Iterable[Expr], varying: Iterable[Expr]) -> None:
-        """Emit here every part of `roots` that depends on none of the `varying` variables."""
-        names = {name for expr in varying for name in expr.variables}
-        for expr in walk(*roots):
-            if names.isdisjoint(expr.variables) and expr.op != "const":
-                self(expr)
 
     def source(self, name: Hashable) -> Value:
         return name if isinstance(name, Value) else self._sources[name]

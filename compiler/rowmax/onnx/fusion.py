@@ -57,10 +57,10 @@ def fuse(
     return to_proto(editor.model), report
 
 
-def fuse_ir(model: ir.Model, *, gemm_gemm: bool = False) -> Report:
+def fuse_ir(model: ir.Model) -> Report:
     """Fuse, in place, a model that came from `load`, and leave dtypes and shapes on its values."""
     editor = Editor(model)
-    report = _run(editor, gemm_gemm)
+    report = _run(editor, gemm_gemm=False)
     editor.facts.annotate()
     return report
 

@@ -65,15 +65,15 @@ class Tables(Mapping[str, NDArray[Any]]):
         raise KeyError(name)
 
 
-def clamped_load(source: Any, indices: Sequence[Expr], static: StaticRanges | None = None) -> Expr:
+def clamped_load(source: Any, indices: Sequence[Expr], static: StaticRanges) -> Expr:
     """Read `source`, which is not empty, at the element nearest to `indices`.
 
-    With `static`, an index that may be negative counts from the end first. Without, none may be negative.
+    An index that may be negative counts from the end first.
     """
     clamped = []
     for axis, index in enumerate(indices):
         size = dim(source, axis)
-        if static is not None and static[index][0] < 0:
+        if static[index][0] < 0:
             index = maximum(select(index < 0, index + size, index), 0)
         clamped.append(index if index.is_const(0) else minimum(index, size - 1))
     return load(source, *clamped)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from rowmax.builders import layers, splice
+from rowmax.builders.conv import convolve
 from rowmax.errors import LoweringError
 from rowmax.onnx.contrib.reading import known_inputs
 from rowmax.onnx.loader import MICROSOFT, describe
@@ -172,7 +173,7 @@ def lower_causal_conv(low: Lowering, node: ir.Node) -> bool:
             low.require_shape(node, value, dims)
     results: list[Result] = [x, (x.dtype, (*shape[:2], history))]
     return low.finish(
-        node, low.call(layers.conv, [x, weight, bias, state], results, silu=silu, dilation=dilation)
+        node, low.call(convolve, [x, weight, bias, state], results, silu=silu, dilation=dilation)
     )
 
 
