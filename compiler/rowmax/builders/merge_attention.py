@@ -12,6 +12,7 @@ from rowmax.codegen.cpu.ops.grid import each_row
 from rowmax.codegen.cpu.rows import chunks
 from rowmax.codegen.cpu.vectors import splat
 from rowmax.ir import tensors
+from rowmax.ir.attention import LOWEST
 from rowmax.ir.control import loop
 from rowmax.ir.launch import Buffer
 from rowmax.ir.structured import element, static_size, tabulate
@@ -19,7 +20,6 @@ from rowmax.ir.tensors import extent
 from rowmax.ir.value import Integer, Value, as_value, elementwise, maximum, select
 from rowmax.target import Target
 
-_LOWEST = -3.4028234663852886e38
 # For each layout, the axes of an output but the last, and which of them the log-sum-exp has.
 _AXES = {
     "bhsd": (("batch", "heads", "queries"), (0, 1, 2)),
@@ -75,7 +75,7 @@ class _Parts:
             return state
 
         (peak,) = fold(
-            [as_value(_LOWEST)], lambda _, lse, n, peak: [maximum(read(lse, [*n, *place], 0), peak)]
+            [as_value(LOWEST)], lambda _, lse, n, peak: [maximum(read(lse, [*n, *place], 0), peak)]
         )
 
         def add(out: Value, lse: Value, n: list[Value], total: Value, *sums: Value) -> list[Value]:

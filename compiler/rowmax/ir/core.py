@@ -169,9 +169,13 @@ class Op:
 
     def error(self, message: str) -> LoweringError:
         """A diagnostic at this op's place in the source."""
-        place = re.search(r'"([^"]*)":(\d+):(\d+)', str(self.raw.location))
-        prefix = f"{place[1]}:{place[2]}:{place[3]}: " if place else ""
-        return LoweringError(f"{prefix}error: '{self.name}' {message}")
+        return LoweringError(f"{place_of(self.raw.location)}error: '{self.name}' {message}")
+
+
+def place_of(location: Any) -> str:
+    """What starts a diagnostic at an MLIR location: "file:line:column: ", or nothing if it names no file."""
+    place = re.search(r'"([^"]*)":(\d+):(\d+)', str(location))
+    return f"{place[1]}:{place[2]}:{place[3]}: " if place else ""
 
 
 def create(

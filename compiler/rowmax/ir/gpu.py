@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rowmax.ir import tensors
-from rowmax.ir.attributes import Syntax, dense_array
+from rowmax.ir.attributes import Syntax, dense_array, segments
 from rowmax.ir.core import Op, create
 from rowmax.ir.memory import Pointer
 from rowmax.ir.types import BOOL, I32, INDEX, Type, itemsize, vector
@@ -39,7 +39,7 @@ def shuffle_xor(value: Value, distance: int, lanes: int) -> Value:
 def shared_memory(size: int) -> Pointer:
     """`size` bytes that the workgroup shares."""
     type = Type(f"memref<{size}xi8, #gpu.address_space<workgroup>>")
-    settings = {"alignment": WIDEST, "operandSegmentSizes": dense_array([0, 0], "i32")}
+    settings = {"alignment": WIDEST, **segments(0, 0)}
     memory = emit("memref.alloc", [], type, settings)
     address = emit("memref.extract_aligned_pointer_as_index", [memory], INDEX).to("int64")
     return Pointer.at(address, "int8", space=SHARED, alignment=WIDEST)

@@ -10,7 +10,7 @@ from typing import Any
 from iree.compiler import ir, passmanager
 
 from rowmax.errors import LoweringError
-from rowmax.ir.core import Op
+from rowmax.ir.core import Op, place_of
 
 FUNCTIONS = ("func.func", "util.func")
 
@@ -76,10 +76,8 @@ def diagnostics() -> Iterator[None]:
 
 def _describe(diagnostic: Any, severity: str) -> Iterator[str]:
     """A diagnostic and its notes, as compilers print them. The dump of the whole op is left out."""
-    place = re.search(r'"([^"]*)":(\d+):(\d+)', str(diagnostic.location))
-    prefix = f"{place[1]}:{place[2]}:{place[3]}: " if place else ""
     if not diagnostic.message.startswith("see current operation"):
-        yield f"{prefix}{severity}: {diagnostic.message}"
+        yield f"{place_of(diagnostic.location)}{severity}: {diagnostic.message}"
     for note in diagnostic.notes:
         yield from _describe(note, "note")
 

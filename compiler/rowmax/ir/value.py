@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from iree.compiler import ir
 
-from rowmax.ir.attributes import Syntax, dense_array, encode, number
+from rowmax.ir.attributes import Syntax, dense_array, encode, number, segments
 from rowmax.ir.types import BOOL, F32, I64, Type, itemsize, vector
 
 Number: TypeAlias = "Value | bool | int | float"
@@ -230,7 +230,7 @@ def intrinsic(name: str, operands: Sequence[Value], result: Type | None = None) 
     attributes = {
         "intrin": name,
         "op_bundle_sizes": dense_array([], "i32"),
-        "operandSegmentSizes": dense_array([len(operands), 0], "i32"),
+        **segments(len(operands), 0),
     }
     if result is not None:
         return emit("llvm.call_intrinsic", operands, result, attributes)

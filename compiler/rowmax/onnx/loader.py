@@ -1,7 +1,6 @@
 """Brings any model into the one form that the rules and the lowering expect."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import onnx
@@ -10,7 +9,7 @@ from onnx_ir.passes import common
 
 from rowmax.errors import LoadError
 from rowmax.onnx.files import ModelSource, read
-from rowmax.onnx.upgrade import upgrade
+from rowmax.onnx.upgrade import nodes_of, upgrade
 
 MICROSOFT = "com.microsoft"
 OPSET = 23
@@ -38,13 +37,13 @@ def load(source: ModelSource) -> ir.Model:
     inline_functions(model)
 
     # onnxruntime's tools write this operator of theirs into the standard domain, where onnx rejects it.
-    for node in _nodes(model, "", "SimplifiedLayerNormalization"):
+    for node in nodes_of(model, "SimplifiedLayerNormalization"):
         node.domain = MICROSOFT
         imports.setdefault(MICROSOFT, 1)
     _check(model)
     if imports[""] < OPSET:
         upgrade(model, OPSET)
-    for node in _nodes(model, MICROSOFT, "SimplifiedLayerNormalization"):
+    for node in nodes_of(model, "SimplifiedLayerNormalization", MICROSOFT):
         if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
             raise LoadError(f"{describe(node)} has its inv_std_var output in use, which is not supported")
         node.domain, node.op_type = "", "RMSNormalization"
@@ -142,10 +141,6 @@ def _adopt_opsets(function: ir.Function, imports: dict[str, int], check: bool) -
 def _optional(schema: onnx.defs.OpSchema, position: int) -> bool:
     formal = schema.inputs[min(position, len(schema.inputs) - 1)]
     return formal.option == onnx.defs.OpSchema.FormalParameterOption.Optional
-
-
-def _nodes(model: ir.Model, domain: str, op_type: str) -> Iterator[ir.Node]:
-    return (node for node in model.graph.all_nodes() if (node.domain, node.op_type) == (domain, op_type))
 
 
 def _defined(value: ir.Value) -> bool:

@@ -15,17 +15,18 @@ _SMALL_TENSOR_BYTES = 1024
 def upgrade(model: ir.Model, opset: int) -> None:
     """Convert a model in place from an older opset."""
     old = model.opset_imports[""]
-    for node in _nodes(model, "GroupNormalization") if old < 21 else []:
+    for node in nodes_of(model, "GroupNormalization") if old < 21 else []:
         _normalise_groups_as_instances(node)
     common.NameFixPass()(model)
     _convert(model, opset)
-    for node in _nodes(model, "Resize") if old == 10 else []:
+    for node in nodes_of(model, "Resize") if old == 10 else []:
         _round_up_when_shrinking(node)
     common.NameFixPass()(model)
 
 
-def _nodes(model: ir.Model, op_type: str) -> list[ir.Node]:
-    return [node for node in model.graph.all_nodes() if (node.domain, node.op_type) == ("", op_type)]
+def nodes_of(model: ir.Model, op_type: str, domain: str = "") -> list[ir.Node]:
+    """Every use of an operator, in subgraphs too."""
+    return [node for node in model.graph.all_nodes() if (node.domain, node.op_type) == (domain, op_type)]
 
 
 def _before(node: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: ir.Attr) -> ir.Value:

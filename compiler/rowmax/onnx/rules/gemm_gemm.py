@@ -11,23 +11,9 @@ DOMAIN = "rowmax"
 
 _PRODUCTS = ("MatMul", "Gemm")
 _POINTWISE = (
-    *(
-        "Add",
-        "Sub",
-        "Mul",
-        "Div",
-        "Pow",
-        "Neg",
-        "Abs",
-        "Max",
-        "Min",
-        "Clip",
-        "Reciprocal",
-        "Sqrt",
-        "Identity",
-    ),
+    *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Max", "Min", "Clip", "Reciprocal", "Sqrt"),
     *("Exp", "Log", "Erf", "Tanh", "Sigmoid", "HardSigmoid", "Softplus", "Relu", "LeakyRelu", "Elu", "Gelu"),
-    *("HardSwish", "Swish", "Mish"),
+    *("HardSwish", "Swish", "Mish", "Identity"),
 )
 _LONGEST = 32
 
@@ -68,7 +54,6 @@ def fuse_gemm_gemm(ed: Editor, node: ir.Node) -> bool:
 
 
 def _is_product(value: ir.Value) -> bool:
-
     node = value.producer()
     return node is not None and is_op(node, *_PRODUCTS)
 

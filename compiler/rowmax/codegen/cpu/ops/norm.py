@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 
 from rowmax.codegen.cpu.ops.grid import each_row
 from rowmax.codegen.cpu.rows import CACHE_LINE, chunks, fold_chunks
-from rowmax.codegen.cpu.vectors import across, resize, splat, tree
+from rowmax.codegen.cpu.vectors import across, pieces, resize, splat, tree
 from rowmax.ir import tensors
 from rowmax.ir.launch import Buffer
 from rowmax.ir.memory import stack
 from rowmax.ir.structured import broadcast_indices, static_size
 from rowmax.ir.types import itemsize
-from rowmax.ir.value import Integer, Value, elementwise, fma, maximum, shuffle
+from rowmax.ir.value import Integer, Value, elementwise, fma, maximum
 from rowmax.target import Target
 
 _LONGEST_KEPT_ROW = 16384
@@ -85,5 +85,4 @@ def normalize(
 
 
 def _sum(value: Value, lanes: int) -> Value:
-    registers = [shuffle(value, value, range(start, start + lanes)) for start in range(0, value.lanes, lanes)]
-    return across(operator.add, tree(operator.add, registers))[0]
+    return across(operator.add, tree(operator.add, pieces(value, lanes)))[0]
