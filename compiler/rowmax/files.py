@@ -12,6 +12,23 @@ from pathlib import Path
 from rowmax.errors import ArgumentError, ArgumentTypeError
 
 
+def check_writable(path: str) -> None:
+    """Refuse a path that cannot be written. A rename alone would replace even a read-only file."""
+    if not path:
+        raise ArgumentError("the name of the file to write is empty")
+    if os.path.isdir(path) or not os.path.basename(path):
+        raise ArgumentError(f"cannot write {path}: it is a folder; give the name of a file")
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        raise ArgumentError(f"cannot write {path}: it is read-only")
+    if os.path.exists(path) and not os.path.isfile(path):
+        return  # A device or a pipe.
+    folder = os.path.dirname(os.path.realpath(path) if os.path.islink(path) else path) or "."
+    if not os.path.isdir(folder):
+        raise ArgumentError(f"cannot write {path}: there is no folder {folder}")
+    if not os.access(folder, os.W_OK):
+        raise ArgumentError(f"cannot write {path}: the folder {os.path.abspath(folder)} is read-only")
+
+
 def write_atomically(path: str | os.PathLike[str], contents: bytes) -> None:
     """Replace a file whole or not at all. A device or a pipe is written directly."""
     if not isinstance(path, str | os.PathLike):
@@ -21,8 +38,9 @@ def write_atomically(path: str | os.PathLike[str], contents: bytes) -> None:
 
 def write_together(contents: Mapping[str, bytes]) -> None:
     """Write several files. None is replaced until all are on the disk."""
+    for path in contents:
+        check_writable(path)
     staged: dict[str, Path] = {}
-    path = ""
     try:
         for path, data in contents.items():
             if Path(path).exists() and not Path(path).is_file():

@@ -79,6 +79,7 @@ def _run(options: argparse.Namespace, flags: list[str]) -> int:
         plan = steps.from_pipeline(options.pass_pipeline, options.target)
     else:
         plan = [step for flag in flags for step in steps.from_flag(flag, options.target)]
+    shell.check_output(options.output)
     text, name = shell.read_source(options.input)
     outputs, failed = [], False
     for part in _split(text) if options.split_input_file else [text]:

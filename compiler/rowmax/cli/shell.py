@@ -78,10 +78,7 @@ def check_output(path: str, inputs: Iterable[str] = ()) -> None:
     """Refuse, before any slow work, an output that cannot be written or that would destroy an input."""
     if path == "-":
         return
-    if os.path.isdir(path) or not os.path.basename(path):
-        raise ArgumentError(f"cannot write {path}: it is a folder; give the name of a file")
-    if not os.path.isdir(folder := os.path.dirname(path) or "."):
-        raise ArgumentError(f"cannot write {path}: there is no folder {folder}")
+    files.check_writable(path)
     for source in inputs:
         if os.path.isfile(path) and os.path.isfile(source) and os.path.samefile(path, source):
             raise ArgumentError(f"cannot write {path}: it is also an input; choose another name")

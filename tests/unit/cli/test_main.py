@@ -70,3 +70,23 @@ def test_files_are_replaced_together_or_not_at_all(tmp_path):
     assert kept.read_bytes() == b"old" and len(os.listdir(tmp_path)) == 2
     files.write_atomically(link, b"new")
     assert kept.read_bytes() == b"new" and link.is_symlink() and kept.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    ("locked", "message"), [("kept", "it is read-only"), (".", "folder .* is read-only")]
+)
+def test_what_is_read_only_is_refused_before_any_work(cli, monkeypatch, locked, message):
+    Path("kept").write_bytes(b"old")
+    # Modes do not bind root, which CI may run as.
+    monkeypatch.setattr(os, "access", lambda path, mode: not os.path.samefile(path, locked))
+    with pytest.raises(ArgumentError, match=message):
+        files.write_atomically("kept", b"new")
+    cli.refuses("compile missing.mlir -o kept", "is read-only")
+    assert Path("kept").read_bytes() == b"old"
+
+
+@pytest.mark.parametrize(("path", "message"), [("new/", "it is a folder"), ("", "is empty"), ("a\0", "null")])
+def test_a_path_that_names_no_file(cli, path, message):
+    with pytest.raises(ArgumentError, match=message):
+        files.write_atomically(path, b"new")
+    assert os.listdir() == []
