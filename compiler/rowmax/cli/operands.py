@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,12 +43,14 @@ class Inputs:
     def __init__(self, words: Sequence[str], dtypes: Mapping[str, np.dtype]) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         self.files: dict[str, np.ndarray | dict[str, np.ndarray]] = {}
+        self.sources: dict[str, str] = {}
+        """What each argument was given as."""
         self._dtypes, self._takes = dtypes, f"the arguments are {', '.join(dtypes) or 'none'}"
         unnamed: list[tuple[str, object]] = []
         for word in words:
             name, equals, reference = word.partition("=")
             if equals and name in dtypes:
-                self._bind(name, self._one(reference, name))
+                self._bind(name, self._one(reference, name), reference)
             elif equals and not os.path.exists(_split(word)[0]):
                 raise ArgumentError(f"there is no argument {name!r}; {self._takes}")
             elif isinstance(value := self._value(word), dict):
@@ -59,7 +62,7 @@ class Inputs:
     def _value(self, reference: str) -> object:
         """An array, the arrays of an archive, or a number or list that was written out."""
         path, key = _split(os.path.expanduser(reference))
-        if not os.path.exists(path) and (path[:1] in tuple("[-0123456789") or path in ("true", "false")):
+        if _is_written_out(path):
             try:
                 return json.loads(path)
             except ValueError:
@@ -98,7 +101,7 @@ class Inputs:
                 f"pass each array as {path}:KEY or NAME={path}:KEY"
             )
         for name in by_name:
-            self._bind(name, arrays[name])
+            self._bind(name, arrays[name], path)
         if unused := [name for name in arrays if name not in (*by_name, *by_position)]:
             print(f"rowmax: warning: ignoring {', '.join(unused)} in {path}; {self._takes}", file=sys.stderr)
         return [arrays[name] for name in by_position]
@@ -107,19 +110,20 @@ class Inputs:
         free = [name for name in self._dtypes if name not in self.arrays]
         if len(unnamed) > len(free):
             raise ArgumentError(f"{unnamed[len(free)][0]} is one input too many; {self._takes}")
-        stems, taken = [Path(word).stem for word, _ in unnamed], free[: len(unnamed)]
-        if stems != taken and sorted(stems) == sorted(taken):  # As `*.npy` gives k, q, v.
-            named = " ".join(f"{stem}={word}" for stem, (word, _) in zip(stems, unnamed, strict=True))
-            raise ArgumentError(
-                f"the files are not in the order {', '.join(taken)}; pass them by name: {named}"
-            )
-        for name, (_, value) in zip(free, unnamed, strict=False):
-            self._bind(name, value)
+        labels = {name: _label(word) for name, (word, _) in zip(free, unnamed, strict=False)}
+        for name, (word, value) in zip(free, unnamed, strict=False):
+            meant = labels[name]
+            if meant in free and labels.get(meant) != meant:  # As `*.npy` gives k, q, v.
+                raise ArgumentError(
+                    f"the inputs are not in the order {', '.join(free)}: {word} would be {name}; "
+                    f"pass them by name, as {meant}={word}"
+                )
+            self._bind(name, value, word)
 
-    def _bind(self, name: str, value: object) -> None:
+    def _bind(self, name: str, value: object, source: str) -> None:
         if name in self.arrays:
             raise ArgumentError(f"{name} is given twice")
-        dtype = self._dtypes[name]
+        dtype, self.sources[name] = self._dtypes[name], os.path.expanduser(source)
         is_array = isinstance(value, np.ndarray)
         self.arrays[name] = (
             tensor_files.typed(np.asarray(value), dtype) if is_array else _literal(name, value, dtype)
@@ -131,6 +135,17 @@ def _split(reference: str) -> tuple[str, str]:
     ends = [len(reference), *(at for at in reversed(range(len(reference))) if reference[at] == ":")]
     end = next((end for end in ends if os.path.exists(reference[:end])), len(reference))
     return reference[:end], reference[end + 1 :]
+
+
+def _label(reference: str) -> str:
+    """What the user calls an array: its key, or else the name of its file."""
+    path, key = _split(reference)
+    return key or Path(path).stem
+
+
+def _is_written_out(reference: str) -> bool:
+    looks_so = reference[:1] in tuple("[-0123456789") or reference in ("true", "false")
+    return looks_so and not os.path.exists(reference)
 
 
 def _literal(name: str, value: object, dtype: np.dtype) -> np.ndarray:
@@ -151,8 +166,21 @@ def _literal(name: str, value: object, dtype: np.dtype) -> np.ndarray:
     )
 
 
-def check_outputs(paths: Sequence[str], results: Sequence[str], inputs: Sequence[str]) -> None:
-    """Refuse, before the run, outputs that cannot take the results."""
+def check_paths(words: Sequence[str], outputs: Sequence[str]) -> None:
+    """Refuse what is wrong whatever the arguments are, before a compile that may take minutes."""
+    for word in words:
+        readings = [os.path.expanduser(reading) for reading in (word, word.split("=", 1)[-1])]
+        if not any(os.path.exists(_split(reading)[0]) or _is_written_out(reading) for reading in readings):
+            raise ArgumentError(f"cannot read {readings[-1]}: {os.strerror(errno.ENOENT)}")
+    for path in outputs:
+        tensor_files.suffix(path)
+        shell.check_output(path)
+
+
+def check_outputs(
+    paths: Sequence[str], results: Sequence[str], kernel: str, inputs: Inputs, updated: Collection[str] = ()
+) -> None:
+    """Refuse, before the run, outputs that cannot take the results, or that would destroy an input."""
     suffixes = [tensor_files.suffix(path) for path in paths]
     if paths and len(paths) != len(results) and suffixes not in ([".npz"], [".safetensors"]):
         raise ArgumentError(
@@ -161,8 +189,11 @@ def check_outputs(paths: Sequence[str], results: Sequence[str], inputs: Sequence
         )
     if len(set(map(os.path.realpath, paths))) != len(paths):
         raise ArgumentError("-o names the same file twice")
-    for path in paths:
-        shell.check_output(path, inputs)
+    for path, result in zip(paths, results or [""], strict=False):
+        # An argument that is updated in place may go back to its own .npy file.
+        own = inputs.sources.get(result) if result in updated and len(paths) == len(results) else None
+        kept = [file for file, held in inputs.files.items() if file != own or isinstance(held, dict)]
+        shell.check_output(path, [kernel, *kept])
 
 
 def deliver(paths: Sequence[str], results: Mapping[str, np.ndarray]) -> None:

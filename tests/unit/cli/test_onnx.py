@@ -76,3 +76,17 @@ def test_compile_and_run(cli):
 )
 def test_mistakes(cli, line, message):
     cli.refuses(f"onnx {line}", message)
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        ("missing.npz", "cannot read missing.npz"),
+        ("q=missing.npy", "cannot read missing.npy"),
+        ("-o out.txt", "must end in .npy"),
+        ("-o nowhere/out.npz", "no folder nowhere"),
+    ],
+)
+def test_a_wrong_path_is_found_before_the_model_is_compiled(cli, monkeypatch, rest, message):
+    monkeypatch.setattr("rowmax.onnx.InferenceSession", lambda *_, **__: pytest.fail("it compiled"))
+    cli.refuses(f"onnx run model.onnx {rest}", message)

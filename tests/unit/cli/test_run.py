@@ -100,6 +100,8 @@ def test_a_failed_run_changes_no_file(cli, kernel):
         "a.vmfb all.npz q=q.npy -o out.npz": "q is given twice",
         "a.vmfb all.npz mask=q.npy -o out.npz": "there is no argument 'mask'",
         "a.vmfb k.npy kv_lengths.npy q.npy v.npy -o out.npz": "not in the order q, k, v",
+        "a.vmfb q.npy v.npy k.npy [4,9] -o out.npz": "v.npy would be k",
+        "a.vmfb all.npz:q all.npz:v all.npz:k [4,9] -o out.npz": "all.npz:v would be k",
         "a.vmfb f32.npy k.npy v.npy [4,9] -o out.npz": "needs bfloat16",
         "a.vmfb q.npy k.npy v.npy [4,10] -o out.npz": "kv_lengths",
         "a.vmfb q.npy k.npy v.npy [4,8.5] -o out.npz": "fits int32",
@@ -113,6 +115,25 @@ def test_a_failed_run_changes_no_file(cli, kernel):
     }.items():
         cli.refuses(f"run {line}", message)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_one_file_may_serve_two_arguments(cli, kernel):
+    cli("run a.vmfb q.npy k.npy k.npy [4,9] -o twice.npz")
+    cli("run a.vmfb q.npy k=k.npy v=k.npy [4,9] -o named.npz")
+    assert np.load("twice.npz")["out"].tobytes() == np.load("named.npz")["out"].tobytes()
+
+
+def test_an_updated_argument_goes_back_to_its_own_file_only(cli):
+    cache, new = np.zeros((1, 1, 4, 8), np.float32), np.ones((1, 1, 1, 8), np.float32)
+    rowmax.ops.compile(rowmax.append_kv, cache, cache.copy(), new, new, [0]).save("append.vmfb")
+    for name, array in {"keys": cache, "values": cache, "k": new, "v": 2 * new}.items():
+        np.save(name, array)
+    line = "run append.vmfb keys.npy values.npy k.npy v.npy [2]"
+    cli.refuses(f"{line} -o k.npy -o v.npy", "k.npy: it is also an input")
+    cli.refuses(f"{line} -o values.npy -o keys.npy", "values.npy: it is also an input")
+    cli(f"{line} -o keys.npy -o ./values.npy")
+    assert np.load("keys.npy")[0, 0, :, 0].tolist() == [0, 0, 1, 0]
+    assert np.load("values.npy")[0, 0, :, 0].tolist() == [0, 0, 2, 0]
 
 
 def test_a_users_mlir_with_a_scalar(cli):

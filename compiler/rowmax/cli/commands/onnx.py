@@ -54,6 +54,8 @@ def run(options: argparse.Namespace) -> None:
             raise ArgumentError(f"`onnx {options.action}` writes one file; name it with -o")
         for path in options.output:
             shell.check_output(path, [options.model])
+    else:
+        operands.check_paths(options.inputs, options.output)
     try:
         importlib.import_module("rowmax.onnx")
     except ModuleNotFoundError as error:
@@ -101,5 +103,5 @@ def _compile_or_run(options: argparse.Namespace) -> None:
         options.inputs, {each.name: np.dtype(each.dtype) for each in session.get_inputs()}
     )
     names = [each.name for each in session.get_outputs()]
-    operands.check_outputs(options.output, names, [options.model, *inputs.files])
+    operands.check_outputs(options.output, names, options.model, inputs)
     operands.deliver(options.output, dict(zip(names, session.run(None, inputs.arrays), strict=True)))

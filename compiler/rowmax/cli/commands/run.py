@@ -30,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.threads is not None:
         rowmax_runtime.set_num_threads(options.threads)
+    operands.check_paths(options.inputs, options.output)
     saved = options.kernel
     if saved.lower().endswith(".mlir"):
         saved = Kernel(from_file(saved), Target.parse("cpu")).to_bytes()
@@ -49,9 +50,7 @@ def run(options: argparse.Namespace) -> None:
     inputs = operands.Inputs(options.inputs, {each.name: each.dtype for each in signature.arguments})
     written = [each.name for each in signature.arguments if each.written]
     names = [*(result.name for result in signature.results), *written]
-    # A kernel that updates a cache may well write it back to the file that it came from.
-    kept = [path for path, held in inputs.files.items() if not written or isinstance(held, dict)]
-    operands.check_outputs(options.output, names, [options.kernel, *kept])
+    operands.check_outputs(options.output, names, options.kernel, inputs, written)
     arrays = {name: np.array(array) if name in written else array for name, array in inputs.arrays.items()}
     returned = kernel(**arrays)
     results = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
