@@ -70,7 +70,8 @@ class BlockMap:
     ) -> None:
         self.group = spec.group or 1
         self.rows, self.keys, self._tiling = at.queries * self.group, at.keys, tiling
-        if -(-self.rows // tiling.rows) * (self.keys // tiling.keys + 64) > MAX_BLOCKS:
+        self._is_packed = spec.form == "varlen"
+        if _ceil_div(self.rows, tiling.rows) * (self.keys // tiling.keys + 64) > MAX_BLOCKS:
             raise ArgumentError(
                 f"{self.rows} rows and {self.keys} keys are too many to map; use shorter lengths"
             )
@@ -85,14 +86,17 @@ class BlockMap:
         self._blocks = Blocks(keep, split_bias(score, keep)[1], (_FIRST_ROW, _LAST_ROW))
         self._sources = _sources(spec, mods, arrays, at)
 
+    @property
+    def span(self) -> int:
+        """The rows of a tile. This restates `Grid`, which can only emit IR; a test holds the two equal."""
+        most, step = self._tiling.rows, self._tiling.row_step
+        if self._is_packed:
+            return most
+        return _ceil_div(_ceil_div(self.rows, _ceil_div(self.rows, most)), step) * step
+
     @functools.cached_property
     def strips(self) -> list[Strip]:
-        tiling, keys = self._tiling, (_FIRST_KEY, _LAST_KEY)
-        # As in passes/grid.py: the fewest tiles, with the rows shared evenly in whole steps.
-        span = (
-            _ceil_div(_ceil_div(self.rows, _ceil_div(self.rows, tiling.rows)), tiling.row_step)
-            * tiling.row_step
-        )
+        tiling, span, keys = self._tiling, self.span, (_FIRST_KEY, _LAST_KEY)
         first_rows = np.arange(0, self.rows, span)
         last_rows = np.minimum(first_rows + span, self.rows) - 1
         is_live, is_partial = self._blocks.is_live(keys), self._blocks.is_partial(keys)
@@ -108,7 +112,7 @@ class BlockMap:
         return strips
 
     def _key_ranges(self, first_rows: np.ndarray, last_rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`Blocks.key_range` for every tile at once."""
+        """`Blocks.key_range` for every tile at once. A test holds the two equal."""
         is_live = self._blocks.is_live((_FIRST_KEY, _LAST_KEY), scan=False)
         everything, last = np.full_like(first_rows, self.keys), self.keys - 1
         ends = _bisect(everything, lambda key: ~self._on(is_live, first_rows, last_rows, key, last))

@@ -1,4 +1,6 @@
+import bisect
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import matplotlib.image
@@ -7,8 +9,18 @@ import pytest
 
 import rowmax
 from rowmax.api.compile import trace_mods
+from rowmax.builders import attention
 from rowmax.cli.block_map import BlockMap, Kind, Sequence
+from rowmax.ir.attention import ONLINE_ATTENTION
+from rowmax.ir.emit import Emitter
+from rowmax.kernel import from_builder
+from rowmax.passes.grid import Grid
+from rowmax.passes.pipeline import Pipeline
+from rowmax.passes.problem import read_problem
 from rowmax.schedule import Tiling
+from rowmax.target import Target
+from rowmax.trace.evaluate import evaluate
+from rowmax.trace.expr import const
 
 DOCUMENT = np.repeat(np.arange(3), [40, 25, 35])
 BIAS = np.where(np.arange(100) < 48, 0, np.where(np.arange(100) < 64, -1, -np.inf)).astype(np.float32)
@@ -29,13 +41,16 @@ def share(text, name):
     return float(re.search(rf"{name}\D*([\d.]+)%", text)[1])
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-def test_the_map_agrees_with_brute_force(name):
-    options, keeps = VARIANTS[name]
-    spec = rowmax.AttentionSpec(8, group=2, **options)
+def block_map(name):
+    spec = rowmax.AttentionSpec(8, group=2, **VARIANTS[name][0])
     mods, tables = trace_mods(None, spec.mask_mod)
     arrays = {**tables, "mask": BIAS.reshape(1, 1, 1, -1)}
-    blocks = BlockMap(spec, mods, arrays, Sequence(90, 100, batch=2, kv_head=1), Tiling(16, 8, 4))
+    return BlockMap(spec, mods, arrays, Sequence(90, 100, batch=2, kv_head=1), Tiling(16, 8, 4))
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_map_agrees_with_brute_force(name):
+    blocks, keeps = block_map(name), VARIANTS[name][1]
     rows, keys = np.indices((180, 100))
     kept = keeps(2 + rows % 2, rows // 2, keys)
     kinds = blocks.shares(180, 100).argmax(axis=-1)
@@ -46,22 +61,44 @@ def test_the_map_agrees_with_brute_force(name):
     assert (kinds == Kind.SKIPPED).mean() > 0.7 * (1 - kept.mean())
 
 
-def test_the_kernel_skips_what_the_map_says():
-    """A NaN in V spoils the rows that compute its block, if they weigh it, and never those that skip it."""
-    spec = rowmax.AttentionSpec(8, group=1, causal=True, window=(40, 0))
-    kernel = rowmax.compile(spec)
-    found = re.search(
-        r'name = "prefill".*?keys = (\d+).*?row_step = (\d+).*?rows = (\d+)', kernel.mlir("tiled")
-    )
-    keys, step, rows = map(int, found.groups())
-    blocks = BlockMap(spec, trace_mods(None, None)[0], {}, Sequence(500, 500), Tiling(rows, keys, step))
-    skipped = blocks.shares(500, 500).argmax(axis=-1) == Kind.SKIPPED
-    q = np.ones((1, 1, 500, 8), np.float32)
-    for key in (0, 130, 499):
-        v = q.copy()
-        v[0, 0, key] = np.nan
-        spoilt = np.isnan(kernel(q, q, v)[0, 0, :, 0])
-        assert spoilt.any() and not spoilt[skipped[:, key]].any()
+@pytest.mark.parametrize("form", ["dense", "paged", "varlen"])
+@pytest.mark.parametrize("queries", [1, 8, 9, 17, 50, 100])
+def test_the_rows_of_a_tile_are_those_of_the_tile_pass(form, queries):
+    spec = rowmax.AttentionSpec(8, group=2, form=form, q_length=None if form == "varlen" else queries)
+    mods, tiling = trace_mods(None, None)[0], Tiling(48, 8, 4)
+    with from_builder(lambda: attention.build(spec, mods))() as module:
+        Pipeline(Target.parse("cpu"), until="online").run(module)
+        (op,) = module.find(ONLINE_ATTENTION)
+        with op.before():
+            span = Grid(read_problem(op), tiling, Emitter())._span
+    strips = BlockMap(spec, mods, {}, Sequence(queries, 100), tiling).strips
+    assert [strip.first_row for strip in strips] == list(range(0, 2 * queries, span.value))
+
+
+@dataclass
+class Evaluator:
+    """Stands in for an Emitter, and gives numbers where that gives IR."""
+
+    values: dict
+
+    def child(self, bound):
+        return Evaluator(self.values | {variable.value: at for variable, at in bound.items()})
+
+    def __call__(self, expr):
+        return evaluate(expr, self.values)[()]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_keys_of_a_tile_are_those_of_the_tile_pass(name, monkeypatch):
+    def search(low, high, holds):
+        return bisect.bisect_left(range(high), True, low, key=holds)
+
+    monkeypatch.setattr("rowmax.passes.blocks.bisect", search)
+    monkeypatch.setattr("rowmax.passes.blocks.as_value", int)
+    blocks = block_map(name)
+    for strip in blocks.strips:
+        emit = Evaluator({**blocks._sources, "first_row": strip.first_row, "last_row": strip.end_row - 1})
+        assert blocks._blocks.key_range(emit, const(100)) == (strip.edges[0], strip.edges[-1])
 
 
 def test_in_the_terminal(cli):
