@@ -30,7 +30,12 @@ _SHORT_NAMES = {
     "f8e4m3fn": "float8_e4m3fn",
     "f8e4m3fnuz": "float8_e4m3fnuz",
 }
+_FLAGS_FOR_ARRAYS = ("kv_lengths", "sinks", "k_scale", "v_scale")
 _LARGEST_F32 = float(np.finfo(np.float32).max)
+
+
+class _DefaultScale(float):
+    """A scale that nobody chose, and that `dataclasses.replace` must not carry to another head dim."""
 
 
 @dataclass(frozen=True)
@@ -88,11 +93,17 @@ class AttentionSpec:
             raise ArgumentError(f"q is {self.dtype}, so out_dtype is needed: one of {', '.join(FLOATS)}")
         out = self.dtype if self.out_dtype is None else self.out_dtype
         self._set("out_dtype", dtype_name(out, "out_dtype", FLOATS))
+        for name in ("mask", *_FLAGS_FOR_ARRAYS):
+            if _is_array(getattr(self, name)):
+                takes = "its element type" if name == "mask" else "True"
+                raise ArgumentTypeError(
+                    f"{name} is an array; a spec takes {takes}, and the kernel takes the array at each call"
+                )
         if isinstance(self.mask, bool):
             self._set("mask", "bool" if self.mask else None)
         if self.mask is not None:
             self._set("mask", dtype_name(self.mask, "mask", ("bool", *FLOATS)))
-        for name in ("kv_lengths", "sinks", "return_lse", "k_scale", "v_scale"):
+        for name in ("return_lse", *_FLAGS_FOR_ARRAYS):
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise ArgumentTypeError(f"{name} is {getattr(self, name)!r}; it must be True or False here")
             self._set(name, bool(getattr(self, name)))
@@ -108,7 +119,9 @@ class AttentionSpec:
         group = self.group or 1
         q_heads = self.q_heads or (self.kv_heads and self.kv_heads * group)
         if q_heads:
-            kv_heads = self.kv_heads or max(q_heads // group, 1)
+            if q_heads % group:
+                raise ArgumentError(f"q has {q_heads} heads, which is not a multiple of the group, {group}")
+            kv_heads = self.kv_heads or q_heads // group
             if q_heads % kv_heads:
                 raise ArgumentError(f"q has {q_heads} heads, which is not a multiple of k's {kv_heads}")
             if self.group and q_heads != kv_heads * group:
@@ -136,7 +149,16 @@ class AttentionSpec:
             one_of(self.causal, "causal", ("top_left", "bottom_right"), "True, False, ")
         if self.causal is True and None not in (self.q_length, self.kv_length) and not self.kv_lengths:
             require_same_length(self.q_length, self.kv_length)
-        self._set("scale", self.head_dim**-0.5 if self.scale is None else finite(self.scale, "scale"))
+        default = _DefaultScale(self.head_dim**-0.5)
+        if self.scale is None or (isinstance(self.scale, _DefaultScale) and self.scale == default):
+            self._set("scale", default)
+        elif isinstance(self.scale, _DefaultScale):
+            raise ArgumentError(
+                f"scale is {self.scale}, the default of another head dim; give scale=None for that of "
+                f"{self.head_dim}, or float(scale) to keep it"
+            )
+        else:
+            self._set("scale", finite(self.scale, "scale"))
         if self.softcap is not None:
             self._set("softcap", finite(self.softcap, "softcap"))
             if self.softcap < np.finfo(np.float32).tiny:
@@ -146,6 +168,11 @@ class AttentionSpec:
         for name in ("score_mod", "mask_mod"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise ArgumentTypeError(f"{name} is a {type(getattr(self, name)).__name__}, not a function")
+
+
+def _is_array(value: object) -> bool:
+    shape = getattr(value, "shape", None)
+    return isinstance(value, list) or (isinstance(shape, tuple) and shape != ())
 
 
 def window_sides(window: Any) -> tuple[int | None, int | None] | None:
