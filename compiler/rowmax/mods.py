@@ -36,7 +36,7 @@ def alibi(slopes: Any, *, symmetric: bool = False, q_offset: Any = None) -> _Sco
     `slopes` is [Hq], or the number of heads for the paper's slopes. `symmetric` subtracts the distance in
     both directions, for an encoder. `q_offset`, a number or [B], is the position of the first query.
     """
-    if isinstance(slopes, numbers.Integral):
+    if isinstance(slopes, numbers.Integral) and not isinstance(slopes, bool):
         slopes = _paper_slopes(int(slopes))
     slope, distance = _table("slopes", slopes, {1: "[Hq]"}), _distance(q_offset)
 
@@ -63,12 +63,16 @@ def relative_bias(bias: Any, *, q_offset: Any = None) -> _ScoreMod:
     return score_mod
 
 
-def prefix_lm(length: Any) -> _MaskMod:
-    """Every query sees the first `length` keys, and the rest causally. `length` is a number or [B]."""
+def prefix_lm(length: Any, *, q_offset: Any = None) -> _MaskMod:
+    """Every query sees the first `length` keys, and the rest causally. `length` is a number or [B].
+
+    `q_offset`, a number or [B], is the position of the first query.
+    """
     prefix = _per_batch("length", length)
+    offset = _per_batch("q_offset", q_offset) if q_offset is not None else lambda b: 0
 
     def mask_mod(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-        return (kv_idx < prefix(b)) | (kv_idx <= q_idx)
+        return (kv_idx < prefix(b)) | (kv_idx <= q_idx + offset(b))
 
     return mask_mod
 
@@ -140,7 +144,11 @@ def _paper_slopes(heads: int) -> list[float]:
 
 
 def _table(name: str, array: Any, shapes: dict[int, str]) -> Table:
-    found = table(array)
+    try:
+        found = table(array)
+    except (TypeError, ValueError) as error:
+        kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
+        raise kind(f"{name}: {error}") from None
     if found.ndim not in shapes:
         raise ArgumentError(f"{name} has shape {found.shape}; it must be {' or '.join(shapes.values())}")
     return found
