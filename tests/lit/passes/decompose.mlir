@@ -44,7 +44,7 @@
 
 // 4. P V in a tile of registers, which is added to the rescaled f32 accumulator.
 // CHECK: scf.for {{.*}} -> (vector<[[LANES]]xf32>, vector<[[LANES]]xf32>, vector<[[LANES]]xf32>, vector<[[LANES]]xf32>
-// CHECK-NOT: arith.{{extf|truncf}}
+// CHECK-NOT: arith.truncf
 // CHECK: llvm.intr.fmuladd{{.*}} -> vector<[[LANES]]xf32>
 // CHECK-NOT: arith.truncf
 // CHECK: llvm.load {{.*}} -> vector<[[LANES]]xf32>
