@@ -41,6 +41,8 @@ class KeyLoop:
     name: str
     """Which schedule this is: "prefill" or "decode"."""
     tiling: Tiling
+    workgroup: Expr
+    """The variable that numbers the workgroups."""
     first_row: Expr
     rows: Expr
     """From 1 to `tiling.rows`."""

@@ -95,6 +95,7 @@ def _lower_key_loop(launch: Op, step: Op, backend: Backend) -> None:
     description = KeyLoop(
         name=launch.get("name"),
         tiling=Tiling(**launch.get("tiling")),
+        workgroup=reader(launch.body.arguments[0]),
         first_row=first_row,
         rows=reader(q_tile.operands[2]),
         first_key=reader(loop.operands[0]),

@@ -1,7 +1,7 @@
 """Lets a CPU kernel run on a team of OpenMP threads, in place of IREE's workers.
 
 The two words before the direct entry's table hold the address of `GOMP_parallel` and a thread count. If
-they are set, the first workgroup starts a parallel region whose threads claim all workgroups one by one,
+they are set, the first workgroup starts a parallel region whose threads claim all workgroups in short runs,
 and the others do nothing. If they are zero, each workgroup does its own work, as without this pass.
 """
 
@@ -18,13 +18,15 @@ from rowmax.ir.executable import WORKGROUP_ID, grid_value
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.module import Module
 from rowmax.ir.types import I32, I64, Type
-from rowmax.ir.value import Value, as_value, constant, emit, intrinsic, minimum, select
+from rowmax.ir.value import Value, as_value, constant, emit, intrinsic, maximum, minimum, select
 
 _POINTER = Type("!llvm.ptr")
 _NO_PIPELINE = Syntax("#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>")
 _FLUSH_DENORMALS = 0x8040  # The FTZ and DAZ bits of MXCSR.
 # The words that a team shares. The counter has a cache line to itself.
-_COUNTER, _END, _FLOAT_MODE, _CAPTURES = 0, 8, 9, 10
+_COUNTER, _END, _SIZE, _FLOAT_MODE, _CAPTURES = 0, 8, 9, 10, 11
+# Neighbouring workgroups share K and V, or weights, so a thread takes several at a time.
+_LONGEST_RUN, _RUNS_PER_THREAD = 8, 4
 _ATOMIC_ADD = {
     "bin_op": Syntax("1 : i64"),
     "ordering": Syntax("2 : i64"),
@@ -52,17 +54,21 @@ def _join_team(function: Op) -> None:
         own_mode = stack("int32", 1)
         intrinsic("llvm.x86.sse.stmxcsr", [own_mode.value])
         intrinsic("llvm.x86.sse.ldmxcsr", [(shared + _FLOAT_MODE).value])
-        last = (shared + _END).load()
+        last, shares = (shared + _END).load(), (shared + _SIZE).load() * _RUNS_PER_THREAD
 
-        def claim() -> Value:
-            return emit("llvm.atomicrmw", [(shared + _COUNTER).value, as_value(1)], I64, _ATOMIC_ADD)
+        def claim(done: Value) -> list[Value]:
+            """The start and the end of a run. Runs shrink as the work runs out, so that threads end together."""
+            count = minimum(maximum((last - done) // shares, 1), _LONGEST_RUN)
+            first = emit("llvm.atomicrmw", [(shared + _COUNTER).value, count], I64, _ATOMIC_ADD)
+            return [first, first + count]
 
         def work(state: list[Value]) -> list[Value]:
             numbers.append(state[0].to("index"))
-            return [claim()]
+            following = [state[0] + 1, state[1]]
+            return branch(following[0].eq(state[1]), following, lambda: claim(state[1]))
 
         numbers: list[Value] = []
-        (finished,) = repeat_while([claim()], lambda state: state[0] < last, work)
+        finished, _ = repeat_while(claim(as_value(0)), lambda state: state[0] < last, work)
         intrinsic("llvm.x86.sse.ldmxcsr", [own_mode.value])
     loop = producer(finished)
     assert loop is not None and loop.parent is not None
@@ -151,6 +157,7 @@ def _start(member: str, table: Value, captured: list[Value]) -> None:
     with when(grid_value(WORKGROUP_ID, 0).eq(0) & (~has_team | number.eq(0))):
         (shared + _COUNTER).store(number)
         (shared + _END).store(select(has_team, count, number + 1))
+        (shared + _SIZE).store(maximum(size, 1))
         intrinsic("llvm.x86.sse.stmxcsr", [(shared + _FLOAT_MODE).value])
         for word, value in enumerate(captured, _CAPTURES):
             (shared + word).store_bits(value.to(_stored(value).dtype))

@@ -7,15 +7,13 @@ the requests in step with the multiply-adds.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-
 from rowmax.codegen.cpu.rows import CACHE_LINE
 from rowmax.codegen.emitter import KernelEmitter
-from rowmax.codegen.keyloop import KeyLoop, Matrix
+from rowmax.codegen.keyloop import KeyLoop
 from rowmax.ir.control import each
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.types import itemsize
-from rowmax.ir.value import Integer, Value, as_value, maximum, minimum
+from rowmax.ir.value import Value, as_value, minimum
 from rowmax.trace.variables import KEY
 
 _ONE = 2**24
@@ -55,43 +53,3 @@ class Lookahead:
                 (place + line * CACHE_LINE).prefetch(level=2)
             cursor = cursor + self._pace * work // runs
         self._cursor.store(cursor)
-
-
-class Queue:
-    """Rows to fetch, in order. Each register tile takes a few, and asks for their lines as it goes."""
-
-    SLACK = 16
-    """The most rows that a tile takes."""
-
-    def __init__(self, addresses: Pointer, matrices: Iterable[Matrix]) -> None:
-        self._addresses, self._cursor = addresses, stack("int64", 1)
-        self._bytes = max(m.columns * itemsize(m.dtype) for m in matrices)
-
-    def clear(self) -> None:
-        self._length = as_value(0)
-        self._cursor.store(self._length)
-
-    def add(self, first: Integer, end: Value, address: Callable[[Value], Value]) -> None:
-        places = self._addresses + (self._length - first)
-        for index in each(first, end):
-            (places + index).store(address(index))
-        self._length = self._length + maximum(end - first, 0)
-
-    def close(self) -> None:
-        """Once all are taken, tiles ask for the last row again."""
-        end = self._addresses + self._length
-        end.store((end + -1).load().splat(self.SLACK))
-
-    def take(self, count: int, length: int) -> Callable[[Integer, int], None]:
-        """Gives `fetch(start, size)`, to call for each run of a loop's `length` steps."""
-        cursor = self._cursor.load()
-        self._cursor.store(minimum(cursor + count, self._length))
-        rows = [Pointer.at((self._addresses + cursor + i).load(), "int8") for i in range(count)]
-        step = -(-self._bytes // length)
-
-        def fetch(start: Integer, size: int) -> None:
-            for row in rows:
-                for offset in range(0, size * step, CACHE_LINE):
-                    (row + (start * step + offset)).prefetch(level=2)
-
-        return fetch

@@ -8,14 +8,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from rowmax.codegen.cpu import vectors
-from rowmax.codegen.cpu.lookahead import Queue
-from rowmax.codegen.cpu.microkernel import as_rows, outer_product
+from rowmax.codegen.cpu.fetch_queue import Queue
+from rowmax.codegen.cpu.microkernel import outer_product
 from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks
 from rowmax.codegen.cpu.words import Floats
-from rowmax.ir.control import each, when
+from rowmax.ir.attention import LOWEST
+from rowmax.ir.control import each, loop, when
 from rowmax.ir.memory import Pointer
 from rowmax.ir.types import round_up
-from rowmax.ir.value import Integer, Value
+from rowmax.ir.value import Integer, Value, as_value, ceil_div, maximum
 from rowmax.schedule import Tiling
 
 KEY_STEP = 8
@@ -28,6 +29,11 @@ Span = tuple[Integer, Value]
 def height(tiling: Tiling) -> int:
     """The rows of a panel."""
     return tiling.options["panel"] * tiling.options["lanes"]
+
+
+def area(tiling: Tiling) -> int:
+    """The most sums of a register tile. Only AVX-512 has 32 registers and needs none for each broadcast."""
+    return 24 if tiling.options["lanes"] == 16 else tiling.options["panel"] * tiling.options["broadcasts"]
 
 
 def _words(tiling: Tiling, depth: int) -> int:
@@ -44,7 +50,7 @@ def key_pitch(tiling: Tiling, depth: int) -> int:
 def sizes(tiling: Tiling, depth: int) -> dict[str, int]:
     """The words of each array."""
     rows = round_up(tiling.rows, height(tiling))
-    return {"q": rows * _words(tiling, depth), "scores": rows * tiling.keys}
+    return {"q": rows * _words(tiling, depth), "scores": rows * tiling.keys, "highest": rows}
 
 
 class Panels:
@@ -59,8 +65,7 @@ class Panels:
         self._lengths = {"q": _words(tiling, self._depth), "scores": tiling.keys}
         self._pitch = key_pitch(tiling, self._depth)
         self._is_in_place = words.is_in_place(k.matrix)
-        # Enough for a row of K and of V per key, or in a short sequence for Q and the output too.
-        self._fetches = max(-(-2 * self._broadcasts * self.height // tiling.rows), 4)
+        self._area = area(tiling)
 
     def at(self, name: str, row: Value) -> Pointer:
         return self._stack[name] + (row // self.height * (self._lengths[name] - 1) * self.height + row)
@@ -85,43 +90,52 @@ class Panels:
                     word = (start + offset) // words.elements
                     (target + word).store(words.along_row(self._k, row, word, min(step, size - offset)))
 
-    def score(self, row: Value, end: Value, span: Span, scale: Value) -> None:
-        """The panel of the rows from `row` to `end`. One that is not full is taken a vector at a time."""
-        is_full = end - row > self.height - self._lanes
-        with when(is_full):
-            self._score(row, self._panel, self._broadcasts, span, scale)
-        if self._panel > 1:
-            with when(~is_full):
-                for first in each(row, end, self._lanes):
-                    self._score(first, 1, KEY_STEP, span, scale)
+    def score(self, row: Value, end: Value, span: Callable[[Value], Span], scale: Value) -> None:
+        """The panel of the rows from `row` to `end`, and the maxima of its vectors.
 
-    def _score(self, row: Value, count: int, broadcasts: int, span: Span, scale: Value) -> None:
-        q, scores = self.at("q", row), self.at("scores", row)
+        `span` gives the keys of a vector. They start together, and a later vector ends no sooner. So
+        as the keys go on, the register tile drops one vector after another.
+        """
+        lanes = self._lanes
+        for first in each(row, end, lanes):
+            (self._stack["highest"] + first).store(vectors.splat(LOWEST, lanes))
+
+        def from_vector(first: Value, state: list[Value]) -> list[Value]:
+            stop, left = span(first)[1], ceil_div(end - first, lanes)
+            for count in range(self._panel, 0, -1):
+                with when(left.eq(count)):
+                    self._score(first, count, (state[0], stop), scale)
+            return [stop]
+
+        loop(row, end, lanes, [as_value(span(row)[0])], from_vector)
+
+    def _score(self, row: Value, count: int, span: Span, scale: Value) -> None:
+        lanes, q, scores = self._lanes, self.at("q", row), self.at("scores", row)
+        broadcasts = KEY_STEP if count < self._panel and count * KEY_STEP <= self._area else self._broadcasts
         for key in each(*span, broadcasts):
-            first = scores + key * self.height
-            for i, values in enumerate(as_rows(self._score_tile(q, count, key, broadcasts), count)):
-                for j, value in enumerate(values):
-                    place = first + (i * self.height + j * self._lanes)
-                    place.store(value if self._words.elements == 1 else value * scale)
+            tile, first = self._score_tile(q, count, key, broadcasts), scores + key * self.height
+            tile = tile if self._words.elements == 1 else [value * scale for value in tile]
+            for n, value in enumerate(tile):
+                (first + (n // count * self.height + n % count * lanes)).store(value)
+            for j in range(count):
+                highest = self._stack["highest"] + row + j * lanes
+                highest.store(maximum(vectors.tree(maximum, tile[j::count]), highest.load(lanes)))
 
     def _score_tile(self, q: Pointer, count: int, key: Value, broadcasts: int) -> list[Value]:
-        lanes, length = self._lanes, self._lengths["q"]
+        lanes, length, unroll = self._lanes, self._lengths["q"], 8 if count == self._panel else 4
         keys = [self._words_of(key, i) for i in range(broadcasts)]
-        is_full = count == self._panel
-        fetch = self._queue.take(self._fetches if is_full else 2, length)
+        fetch = self._queue.take(-(-length // unroll))
 
         def multiply(start: Integer, size: int, acc: list[Value]) -> list[Value]:
             at = q + start * self.height
-            fetch(start, size)
+            fetch(start // unroll)
             for d in range(size):
                 queries = [(at + (d * self.height + j * lanes)).load(lanes) for j in range(count)]
-                acc = outer_product(
-                    acc, [word(start + d) for word in keys], queries, self._words.multiply_add
-                )
+                scalars = [word(start + d) for word in keys]
+                acc = outer_product(acc, scalars, queries, self._words.multiply_add)
             return acc
 
-        zeros = [vectors.splat(0.0, lanes)] * (broadcasts * count)
-        return fold_chunks(length, 8 if is_full else 4, zeros, multiply)
+        return fold_chunks(length, unroll, [vectors.splat(0.0, lanes)] * (broadcasts * count), multiply)
 
     def _words_of(self, key: Value, offset: int) -> Callable[[Integer], Pointer]:
         """Where each word of the key `key + offset` is."""

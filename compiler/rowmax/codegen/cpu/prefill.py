@@ -7,22 +7,27 @@ broadcasts weights against rows of V, so only Q is transposed.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from rowmax.codegen.cpu import panels, strips, vectors
-from rowmax.codegen.cpu.lookahead import Queue
+from rowmax.codegen.cpu.fetch_queue import Queue
 from rowmax.codegen.cpu.panels import KEY_STEP, Panels, Span
 from rowmax.codegen.cpu.rows import locate
 from rowmax.codegen.cpu.strips import Strips
-from rowmax.codegen.cpu.trim import trim
+from rowmax.codegen.cpu.trim import Trim
 from rowmax.codegen.cpu.words import Floats, pair_weights
-from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, with_common_arrays
+from rowmax.codegen.cpu.workgroup import Arrays, Block, Modifier, StoredScores, Workgroup, with_common_arrays
 from rowmax.codegen.emitter import KernelEmitter
-from rowmax.codegen.keyloop import KeyLoop
-from rowmax.ir.control import each, when
+from rowmax.codegen.keyloop import KeyLoop, Matrix
+from rowmax.ir.attention import LOWEST
+from rowmax.ir.control import branch, each, loop, when
 from rowmax.ir.memory import Pointer
 from rowmax.ir.types import round_up
-from rowmax.ir.value import Value, as_value, ceil_div, integers, minimum, select
+from rowmax.ir.value import Value, as_value, ceil_div, integers, maximum, minimum, select
 from rowmax.schedule import Tiling
+from rowmax.trace import expr as ex
+from rowmax.trace.expr import Expr
 from rowmax.trace.variables import KEY, ROW
 
 _KEYS_AT_ONCE = 4
@@ -36,10 +41,29 @@ def arrays(tiling: Tiling, depth: int, width: int, copies_keys: bool) -> Arrays:
     floats = {**panels.sizes(tiling, depth), "acc": rows * round_up(width, lanes), "copied": copied}
     return {
         **with_common_arrays(floats, tiling, rows, rows // lanes),
-        "spans": ("int64", 2 * rows // height),
-        "queue": ("int64", tiling.rows + tiling.keys + max(tiling.rows, tiling.keys) + Queue.SLACK),
+        "firsts": ("int64", rows // height),
+        "ends": ("int64", rows // lanes),
+        "queue": ("int64", _queue_room(tiling)),
         "is_first": ("int64", 1),
     }
+
+
+def _queue_room(tiling: Tiling) -> int:
+    return 2 * (tiling.rows + tiling.keys)
+
+
+@dataclass(frozen=True)
+class _PanelScores:
+    """A vector of rows, whose maximum was taken as the scores were stored."""
+
+    stored: StoredScores
+    highest: Value
+
+    def row_max(self) -> Value:
+        return self.highest
+
+    def weigh(self, weight: Callable[[Value], Value]) -> Value:
+        return self.stored.weigh(weight)
 
 
 class Prefill(Workgroup):
@@ -48,9 +72,12 @@ class Prefill(Workgroup):
         super().__init__(
             loop, emit, arrays(tiling, loop.q.columns, loop.v.columns, not words.is_in_place(loop.k))
         )
-        self.words, self.queue = words, Queue(self.stack["queue"], (loop.q, loop.k, loop.v))
+        self.words, self.queue = (
+            words,
+            Queue(self.stack["queue"], _queue_room(tiling), (loop.q, loop.k, loop.v)),
+        )
         self.panels = Panels(tiling, self.k, self.stack, words, self.queue)
-        self.strips = Strips(tiling, self.v, self.stack["copied"], words, self.panels, self.acc)
+        self.strips = Strips(tiling, self.v, self.stack, words, self.panels, self.acc, self.queue)
         self.scale = emit(loop.scale)
 
     def padded_rows(self) -> Value:
@@ -72,51 +99,80 @@ class Prefill(Workgroup):
         self.panels.load_keys(padded)
         for panel in each(0, self.rows, height):
             end = minimum(panel + height, self.rows)
-            with when(is_first):  # As late as this, all but the first panel's rows have been prefetched.
+            with when(is_first):  # As late as this, the rows have been prefetched.
                 for row in each(panel, end, self.lanes):
                     self.panels.load_queries(self.q, row, self.scale)
             if self.has_mask:
-                limits = trim(self.loop.keep, block, self.first_row + panel, self.first_row + end - 1)
-                for i, limit in enumerate(limits):
-                    (self._span_of(panel) + i).store(limit)
-            span = self.span(block, panel)
-            self.panels.score(panel, end, span, self.scale)
+                self._trim(block, panel, end)
+            self.panels.score(panel, end, lambda row: self.span(block, row), self.scale)
             for row in each(panel, end, self.lanes):
-                self._soften(block, row, span)
+                self._soften(block, row, self.span(block, end - 1)[1])
         self.accumulate(block)
 
     def _fill_queue(self, block: Block, is_first: Value) -> None:
         """With what will be read next, in that order."""
         loop, queue, after = self.loop, self.queue, block.start + block.count
+
+        def add(emit: KernelEmitter, matrix: Matrix, index: Expr, first: Value, count: Value) -> None:
+            queue.add(first, first + count, lambda at: emit.child({index: at})(matrix.address))
+
         queue.clear()
         queue.add(self.panels.height, select(is_first, self.rows, 0), self.q.__getitem__)
         queue.add(0, block.count, self.v.__getitem__)
-        end = minimum(after + loop.tiling.keys, self.end_key)
-        queue.add(after, end, lambda key: block.emit.child({KEY: key})(loop.k.address))
-        out = loop.stores[0].matrix.address
-        rows = select(after < self.end_key, 0, self.rows)
-        queue.add(self.first_row, self.first_row + rows, lambda row: self.emit.child({ROW: row})(out))
-        queue.close()
+        add(block.emit, loop.k, KEY, after, minimum(self.end_key - after, loop.tiling.keys))
+        is_last = self.end_key - after < loop.tiling.keys // 2  # Or the last is too short to fetch much.
+        add(self.emit, loop.stores[0].matrix, ROW, self.first_row, select(is_last, self.rows, 0))
+        # A thread takes runs of workgroups. The next may not exist, so nothing may be looked up for it.
+        needed = (loop.first_row, loop.q.address, loop.k.address)
+        if not any(expr.op == "load" for expr in ex.walk(*needed)):
+            ahead = self.emit.child({loop.workgroup: self.emit(loop.workgroup) + 1})
+            add(ahead, loop.q, ROW, ahead(loop.first_row), select(is_last, self.panels.height, 0))
+            add(ahead, loop.k, KEY, self.emit(loop.first_key), select(is_last, loop.tiling.keys, 0))
 
-    def _span_of(self, row: Value) -> Pointer:
-        return self.stack["spans"] + row // self.panels.height * 2
+    def _trim(self, block: Block, panel: Value, end: Value) -> None:
+        """Note the keys of each vector of a panel. A vector takes those of the ones before it too."""
+        lanes, count = self.lanes, ceil_div(end - panel, self.lanes)
+
+        def up_to(end: Value) -> Trim:
+            return Trim(self.loop.keep, block, self.first_row + panel, self.first_row + end - 1)
+
+        def note_end(number: Value, state: list[Value]) -> list[Value]:
+            row = panel + (count - 1 - number) * lanes
+            state = branch(block.is_partial, state, lambda: [up_to(minimum(row + lanes, end)).end(state[0])])
+            (self.stack["ends"] + row // lanes).store(state[0])
+            return state
+
+        loop(0, count, 1, [block.count], note_end)
+        last = (self.stack["ends"] + (end - 1) // lanes).load()
+        (first,) = branch(block.is_partial, [as_value(0)], lambda: [up_to(end).first(last)])
+        (self.stack["firsts"] + panel // self.panels.height).store(first)
 
     def span(self, block: Block, row: Value) -> Span:
         if not self.has_mask:
             return 0, block.count
-        return self._span_of(row).load(), (self._span_of(row) + 1).load()
+        first = (self.stack["firsts"] + row // self.panels.height).load()
+        return first, maximum((self.stack["ends"] + row // self.lanes).load(), first)
 
-    def _soften(self, block: Block, row: Value, span: Span) -> None:
-        (first, end), scores, pitch = span, self.panels.at("scores", row), self.panels.height
+    def _soften(self, block: Block, row: Value, panel_end: Value) -> None:
+        (first, end), scores, pitch = self.span(block, row), self.panels.at("scores", row), self.panels.height
+        lanes, highest = self.lanes, self.stack["highest"] + row
         for is_partial in self.modifications(block):
             last = (self.first_row + self.rows - 1).to("int32")
-            rows = minimum(integers(range(self.lanes)) + (self.first_row + row).to("int32"), last)
+            rows = minimum(integers(range(lanes)) + (self.first_row + row).to("int32"), last)
             modify = self.modifier(block.emit.child({ROW: rows}), is_partial)
-            for key in each(first, end):
-                modify(scores + key * pitch, block.start + key)
-        for key in each(end, ceil_div(end, _KEYS_AT_ONCE) * _KEYS_AT_ONCE):
-            (scores + key * pitch).store(vectors.splat(-math.inf, self.lanes))
-        self.advance(row // self.lanes, StoredScores(scores, first, end, self.lanes, pitch, _KEYS_AT_ONCE))
+
+            def step(key: Value, state: list[Value], modify: Modifier = modify) -> list[Value]:
+                return [maximum(modify(scores + key * pitch, block.start + key), state[0])]
+
+            highest.store(loop(first, end, 1, [vectors.splat(LOWEST, lanes)], step)[0])
+        padded = ceil_div(end, _KEYS_AT_ONCE) * _KEYS_AT_ONCE
+        for key in each(end, padded):
+            (scores + key * pitch).store(vectors.splat(-math.inf, lanes))
+        if self.has_mask:  # A tile of the second product may reach into the next vector, and takes its keys.
+            for key in each(padded, panel_end):
+                (scores + key * pitch).store(vectors.splat(0.0, lanes))
+        stored = StoredScores(scores, first, end, lanes, pitch, _KEYS_AT_ONCE)
+        self.advance(row // lanes, _PanelScores(stored, highest.load(lanes)))
 
     def accumulate_all(self, block: Block) -> None:
         if self.words.elements > 1:  # The softmax has padded the weights with zeros to a whole pair.
@@ -124,9 +180,7 @@ class Prefill(Workgroup):
                 for key in each(*self.span(block, row), 2):
                     pair = [self.weight(row, key + i) for i in (0, 1)]
                     pair[0].store(pair_weights([place.load(self.lanes) for place in pair]))
-        self.strips.accumulate(
-            self.rows, block.count, lambda row: self.span(block, row), self.stack["rescale"]
-        )
+        self.strips.accumulate(self.rows, block.count, lambda row: self.span(block, row))
 
     def weight(self, row: Value, key: Value) -> Pointer:
         return self.panels.at("scores", row) + key * self.panels.height

@@ -10,10 +10,13 @@ from rowmax.codegen.keyloop import Matrix
 from rowmax.ir.control import each, loop
 from rowmax.ir.memory import F8_FACTORS, Pointer, narrow, widen, widen_unscaled
 from rowmax.ir.types import round_up
-from rowmax.ir.value import Integer, Value, from_lanes, minimum
-from rowmax.trace.expr import Expr
+from rowmax.ir.value import Integer, Value, from_lanes, integers, minimum
+from rowmax.trace.expr import Expr, depends, walk
+from rowmax.trace.variables import KEY, ROW
 
 CACHE_LINE = 64
+ADDRESSES_AT_ONCE = 8
+"""A list of addresses must have room for a multiple of this."""
 
 
 class Rows:
@@ -65,10 +68,26 @@ class Rows:
 
 def locate(emit: KernelEmitter, index: Expr, first: Value, count: Value, padded: Value, *lists: Rows) -> None:
     """List the rows from `first` on. Those that pad `count` repeat the last one."""
-    for i in each(0, padded):
-        at_row = emit.child({index: first + minimum(i, count - 1)})
+    lanes = _addresses_at_once(*(rows.matrix.address for rows in lists))
+    for i in each(0, padded, max(lanes, 1)):
+        at_rows = emit.child({index: _clamped(first + i, lanes, first + count - 1)})
         for rows in lists:
-            (rows.addresses + i).store(at_row(rows.matrix.address))
+            (rows.addresses + i).store(at_rows(rows.matrix.address).splat(lanes))
+
+
+def _addresses_at_once(*addresses: Expr) -> int:
+    """Lanes, or 0 where a vector of addresses would take a gather or a division for each."""
+    is_slow = (
+        e.op == "load" or (e.op in ("floordiv", "mod") and e.args[1].op != "const")
+        for e in walk(*addresses)
+        if depends(e, ROW, KEY)
+    )
+    return 0 if any(is_slow) else ADDRESSES_AT_ONCE
+
+
+def _clamped(first: Value, lanes: int, last: Value) -> Value:
+    first, last = first.to("int32"), last.to("int32")
+    return minimum(integers(range(lanes)) + first if lanes else first, last)
 
 
 def chunks(size: int, step: int) -> Iterator[tuple[Integer, int]]:

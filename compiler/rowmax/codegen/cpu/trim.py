@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rowmax.codegen.cpu.panels import KEY_STEP
 from rowmax.codegen.cpu.workgroup import Block
-from rowmax.ir.control import branch, repeat_while
+from rowmax.ir.control import repeat_while
 from rowmax.ir.value import Value, as_value, maximum, minimum
 from rowmax.trace import expr as ex
 from rowmax.trace.bounds import bounds
@@ -12,33 +12,39 @@ from rowmax.trace.expr import Expr
 from rowmax.trace.variables import KEY, ROW
 
 
-def trim(keep: Expr, block: Block, first_row: Value, last_row: Value) -> list[Value]:
-    """The first key to work on, a multiple of KEY_STEP, and the end, both counted from the block's start."""
-    # Scanning a whole mask again would cost more than it saves; a table along one axis is cheap.
-    scan = not any(e.op == "load" and ex.depends(e, ROW) and ex.depends(e, KEY) for e in ex.walk(keep))
-    rows = (_index(first_row), _index(last_row))
+class Trim:
+    """For the rows from `first_row` to `last_row`. Keys are counted from the block's start."""
 
-    def is_dead(first: Value, end: Value) -> Value:
-        keys = (_index(block.start + first), _index(block.start + end - 1))
-        return ~block.emit.child()(bounds(keep, {ROW: rows, KEY: keys}, scan=scan)[1])
+    def __init__(self, keep: Expr, block: Block, first_row: Value, last_row: Value) -> None:
+        self._keep, self._block, self._rows = keep, block, (_index(first_row), _index(last_row))
 
-    def last_step(end: Value) -> Value:
-        return (end - 1) // KEY_STEP * KEY_STEP
+    def end(self, at_most: Value) -> Value:
+        """The end of the keys to work on: `at_most`, or a multiple of KEY_STEP below it."""
 
-    def ends_dead(state: list[Value]) -> Value:
-        end = maximum(state[0], 1)
-        return (state[0] > 0) & is_dead(last_step(end), end)
+        def last_step(end: Value) -> Value:
+            return (end - 1) // KEY_STEP * KEY_STEP
 
-    def trimmed() -> list[Value]:
-        (end,) = repeat_while([block.count], ends_dead, lambda state: [last_step(state[0])])
+        def ends_dead(state: list[Value]) -> Value:
+            end = maximum(state[0], 1)
+            return (state[0] > 0) & self._is_dead(last_step(end), end)
+
+        return repeat_while([at_most], ends_dead, lambda state: [last_step(state[0])])[0]
+
+    def first(self, end: Value) -> Value:
+        """The first key to work on, a multiple of KEY_STEP."""
 
         def starts_dead(state: list[Value]) -> Value:
             step_end = state[0] + KEY_STEP
-            return (step_end < end) & is_dead(state[0], minimum(step_end, block.count))
+            return (step_end < end) & self._is_dead(state[0], minimum(step_end, self._block.count))
 
-        return [repeat_while([as_value(0)], starts_dead, lambda state: [state[0] + KEY_STEP])[0], end]
+        return repeat_while([as_value(0)], starts_dead, lambda state: [state[0] + KEY_STEP])[0]
 
-    return branch(block.is_partial, [as_value(0), block.count], trimmed)
+    def _is_dead(self, first: Value, end: Value) -> Value:
+        keep, block = self._keep, self._block
+        # Scanning a whole mask again would cost more than it saves; a table along one axis is cheap.
+        scan = not any(e.op == "load" and ex.depends(e, ROW) and ex.depends(e, KEY) for e in ex.walk(keep))
+        keys = (_index(block.start + first), _index(block.start + end - 1))
+        return ~block.emit.child()(bounds(keep, {ROW: self._rows, KEY: keys}, scan=scan)[1])
 
 
 def _index(value: Value) -> Expr:

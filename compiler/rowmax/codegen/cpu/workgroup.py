@@ -9,18 +9,21 @@ from dataclasses import dataclass
 
 from rowmax.codegen.cpu import vectors
 from rowmax.codegen.cpu.accumulator import Accumulator
-from rowmax.codegen.cpu.rows import Rows, fold_chunks, locate
+from rowmax.codegen.cpu.rows import ADDRESSES_AT_ONCE, Rows, fold_chunks, locate
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import KeyLoop
 from rowmax.codegen.softmax import Scores, Softmax, attend, masked
 from rowmax.ir.attention import LOWEST
 from rowmax.ir.control import branch, each, loop, when
 from rowmax.ir.memory import Pointer, stack
+from rowmax.ir.types import round_up
 from rowmax.ir.value import Integer, Value, as_value, maximum, minimum
 from rowmax.schedule import Tiling
 from rowmax.trace.variables import COLUMN, KEY, PEAK, ROW, SCORE, START, TOTAL
 
 Combine = Callable[[Value, Value], Value]
+Modifier = Callable[[Pointer, Value], Value]
+"""Changes a vector of scores in place, given their keys, and returns it."""
 Arrays = Mapping[str, tuple[str, int]]
 """The element type and the length of each array on the stack."""
 
@@ -31,7 +34,7 @@ def with_common_arrays(floats: Mapping[str, int], tiling: Tiling, rows: int, uni
     lists = {"rows": rows, "k_rows": tiling.keys, "v_rows": tiling.keys}
     return {
         **{name: ("float32", length) for name, length in {**floats, **state}.items()},
-        **{name: ("int64", length) for name, length in lists.items()},
+        **{name: ("int64", round_up(length, ADDRESSES_AT_ONCE)) for name, length in lists.items()},
     }
 
 
@@ -193,16 +196,18 @@ class Workgroup(abc.ABC):
             with when(block.emit.child({ROW: self.first_row + row, KEY: block.start + key})(self.loop.keep)):
                 self.acc.add(row, self.weight(row, key).load() * (1 / self.v_factor), self.v, self.v[key])
 
-    def modifier(self, emit: KernelEmitter, is_partial: bool) -> Callable[[Pointer, Value], None]:
-        """A function that changes a vector of scores in place, given their keys. `emit` knows their rows."""
+    def modifier(self, emit: KernelEmitter, is_partial: bool) -> Modifier:
+        """`emit` knows the rows of the scores."""
         loop = self.loop
         emit.hoist([loop.score, loop.keep, loop.bias] if is_partial else [loop.score], [KEY, SCORE])
 
-        def modify(scores: Pointer, key: Value) -> None:
+        def modify(scores: Pointer, key: Value) -> Value:
             at = emit.child({KEY: key, SCORE: scores.load(self.lanes)})
             value = at(loop.score)
             if is_partial:
                 value = masked(value, at(loop.keep), None if loop.bias.is_const(0) else at(loop.bias))
-            scores.store(value.splat(self.lanes))
+            value = value.splat(self.lanes)
+            scores.store(value)
+            return value
 
         return modify
