@@ -57,7 +57,7 @@ def _join_team(function: Op) -> None:
         last, shares = (shared + _END).load(), (shared + _SIZE).load() * _RUNS_PER_THREAD
 
         def claim(done: Value) -> list[Value]:
-            """The start and the end of a run. Runs shrink as the work runs out, so that threads end together."""
+            """The start and the end of a run. Runs shrink, so that the threads end together."""
             count = minimum(maximum((last - done) // shares, 1), _LONGEST_RUN)
             first = emit("llvm.atomicrmw", [(shared + _COUNTER).value, count], I64, _ATOMIC_ADD)
             return [first, first + count]

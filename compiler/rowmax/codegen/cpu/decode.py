@@ -62,7 +62,7 @@ class Decode(Workgroup):
         self.depth, self.width = loop.q.columns, loop.v.columns
         super().__init__(loop, emit, arrays(loop.tiling, self.depth, self.width))
         self.panel, self.streams = loop.tiling.options["panel"], loop.tiling.options["streams"]
-        self.lookahead, self.v_factor = Lookahead(loop, self.stack["next_rows"]), self.v.factor
+        self.lookahead, self.v_factor = Lookahead(loop, emit, self.stack["next_rows"]), self.v.factor
 
     def padded_rows(self) -> Value:
         return ceil_div(self.rows, self.panel) * self.panel

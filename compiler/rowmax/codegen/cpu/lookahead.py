@@ -1,4 +1,4 @@
-"""Fetching the next block of K and V while this one is computed.
+"""Fetching the next block of K and V while the decode schedule computes this one.
 
 Memory gives its full bandwidth only to requests that come in order of address and at an even pace; a
 burst of prefetches is mostly dropped. So the inner loops each ask for a few lines, and a cursor keeps
@@ -7,10 +7,9 @@ the requests in step with the multiply-adds.
 
 from __future__ import annotations
 
-from rowmax.codegen.cpu.rows import CACHE_LINE
+from rowmax.codegen.cpu.rows import CACHE_LINE, Rows, locate
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import KeyLoop
-from rowmax.ir.control import each
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.types import itemsize
 from rowmax.ir.value import Value, as_value, minimum
@@ -21,26 +20,24 @@ _ONE = 2**24
 
 
 class Lookahead:
-    def __init__(self, loop: KeyLoop, addresses: Pointer) -> None:
+    def __init__(self, loop: KeyLoop, emit: KernelEmitter, addresses: Pointer) -> None:
         """`addresses` has room for two blocks of keys, and one more."""
         self._keys, self._addresses = loop.tiling.keys, addresses
-        self._matrices = [m for m in (loop.k, loop.v) if m.column_stride is None]
-        self._bytes = max((m.columns * itemsize(m.dtype) for m in self._matrices), default=0)
+        dense = [m for m in (loop.k, loop.v) if m.column_stride is None]
+        self._lists = [Rows(m, emit, addresses + n * self._keys, 0) for n, m in enumerate(dense)]
+        self._bytes = max((m.columns * itemsize(m.dtype) for m in dense), default=0)
         self._cursor = stack("int64", 1)
 
     def begin(self, emit: KernelEmitter, start: Value, end: Value, work: Value) -> None:
         """Aim at the block after the one at `start`, which takes at most `work` in the units of `advance`."""
-        count = len(self._matrices)
-        for i in each(0, self._keys):
-            at_key = emit.child({KEY: minimum(start + (i + self._keys), end - 1)})
-            for n, matrix in enumerate(self._matrices):
-                (self._addresses + (i * count + n)).store(at_key(matrix.address))
+        first = minimum(start + self._keys, end - 1)
+        locate(emit, KEY, first, end - first, as_value(self._keys), *self._lists)
         self._cursor.store(as_value(0))
-        self._pace = count * self._keys * _ONE // work
+        self._pace = len(self._lists) * self._keys * _ONE // work
 
     def advance(self, work: int, work_per_key: int) -> None:
         """Note some work. The whole block takes at least `work_per_key` for each of its keys."""
-        lines = -(-work * len(self._matrices) * self._bytes // (work_per_key * CACHE_LINE))
+        lines = -(-work * len(self._lists) * self._bytes // (work_per_key * CACHE_LINE))
         if not lines:
             return
         run = min(lines, -(-self._bytes // CACHE_LINE))
