@@ -58,6 +58,20 @@ def test_every_option_at_other_vector_widths(name, sizes):
     executor(name).check(q, k, v, kv_lengths=[sizes[3] - 3] * len(q), **everything(*q.shape[:3], sizes[3]))
 
 
+@pytest.mark.parametrize(
+    ("group", "dim"),
+    [(1, 64), (4, 128), *[pytest.param(3, d, marks=pytest.mark.full) for d in (80, 96, 256)]],
+)
+@pytest.mark.parametrize("name", ["cpu", *full("cpu:x86-64-v3", "avx512-schedule", "neon-schedule")])
+def test_every_tail_of_rows_and_of_keys(name, group, dim):
+    """A tail has a register tile of its own, and a short last block changes what is prefetched."""
+    on = executor(name)
+    for length in range(17, 270, 5):
+        for queries in (length, 1 + length // 3):
+            arrays = qkv(1, 2, queries, length, group=group, depth=dim, width=dim)
+            on.check(*arrays, causal="bottom_right", return_lse=True)
+
+
 def test_no_heads(cpu):
     cpu.check(*qkv(2, 0, 5, 9, depth=1, width=1), causal="bottom_right", return_lse=True)
 

@@ -85,10 +85,11 @@ def decode_tilings(shape: Shape, lanes: int, registers: int) -> list[Tiling]:
     choices = [(keys, panel, streams[panel]), (keys, panel, streams[panel] // 2)]
     choices += [(other, panel, streams[panel]) for other in (16, 32, 64, 128)]
     choices += [(keys, other, streams[other]) for other in streams if 1 < other <= group]
-    return [
+    tilings = (
         Tiling(rows, keys, rows, options={"lanes": lanes, "panel": panel, "streams": streams})
         for keys, panel, streams in dict.fromkeys(choices)
-    ]
+    )
+    return [tiling for tiling in tilings if _fits(decode.arrays(tiling, shape.depth, shape.width))]
 
 
 def check_schedule(shape: Shape, schedule: Schedule) -> None:

@@ -1,0 +1,84 @@
+"""A call that comes again skips the checks of its layout. All else must be as in the first."""
+
+import numpy as np
+import pytest
+import torch
+from support.arrays import assert_close, assert_same, coin, normal, qkv
+
+import rowmax
+from rowmax.api import attention
+from rowmax.testing import reference_attention
+
+LSE = {"return_lse": True}
+
+
+def learn(*arrays, **options):
+    for _ in range(3):
+        rowmax.attention(*arrays, **options)
+
+
+def test_a_repeat_is_not_prepared_again_and_reads_its_own_arrays(monkeypatch):
+    learn(*qkv(2, 1, 3, 41), **LSE)
+    monkeypatch.delattr(attention, "_prepare")
+    arrays = qkv(2, 1, 3, 41, seed=9)
+    first, second = (rowmax.attention(*arrays, **LSE) for _ in range(2))
+    assert_close(first, reference_attention(*arrays, **LSE))
+    assert not np.shares_memory(first[0], second[0])
+
+
+def test_arrays_that_were_one_may_differ_later():
+    x, arrays = normal((1, 1, 9, 1)), qkv(1, 1, 9, 9, group=1, depth=1, width=1)
+    learn(x, x, x, causal=True, **LSE)
+    assert_close(
+        rowmax.attention(*arrays, causal=True, **LSE), reference_attention(*arrays, causal=True, **LSE)
+    )
+
+
+def test_names_in_any_order():
+    for seed in range(4):
+        q, k, v = qkv(2, 1, 3, 42, seed=seed)
+        assert_close(rowmax.attention(v=v, return_lse=True, q=q, k=k), reference_attention(q, k, v, **LSE))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("mask_type", ["float32", "float64"])
+def test_lengths_and_masks_are_read_and_checked_each_time(dtype, mask_type):
+    arrays = qkv(2, 1, 3, 43)
+    for seed in range(5):
+        mask = np.where(coin(43, seed=seed), 0.5, -np.inf).astype(mask_type)
+        options = {"mask": mask, "kv_lengths": np.array([43 - seed, 7 * seed], dtype), **LSE}
+        assert_close(rowmax.attention(*arrays, **options), reference_attention(*arrays, **options))
+    with pytest.raises(rowmax.RowmaxError, match="kv_lengths"):
+        rowmax.attention(*arrays, **options | {"kv_lengths": np.array([44, 1], dtype)})
+
+
+def test_a_view_that_must_be_copied_is_copied_each_time():
+    for seed in range(4):
+        q, k, v = qkv(2, 1, 3, 44, depth=64, seed=seed)
+        q, k = q[..., ::2], k[..., ::-2]
+        assert_close(rowmax.attention(q, k, v, **LSE), reference_attention(q, k, v, **LSE))
+
+
+def test_out_is_filled_each_time():
+    for seed in range(4):
+        arrays, out = qkv(2, 1, 3, 45, seed=seed), np.empty((2, 2, 3, 24), np.float32)
+        assert rowmax.attention(*arrays, out=out, **LSE)[0] is out
+        assert_close(out, reference_attention(*arrays))
+
+
+def test_an_option_that_only_equals_a_right_one_is_refused():
+    arrays = qkv(2, 1, 46, 46)
+    learn(*arrays, causal="top_left", window=(20, 5), **LSE)
+    with pytest.raises(rowmax.RowmaxError, match="window"):
+        rowmax.attention(*arrays, causal="top_left", window=(20.0, 5), **LSE)
+
+
+def test_torch_tensors():
+    for seed in range(4):
+        arrays = qkv(2, 1, 3, 47, seed=seed)
+        q, k, v = map(torch.from_numpy, arrays)
+        assert_same(
+            tuple(x.numpy() for x in rowmax.attention(q, k, v, **LSE)), rowmax.attention(*arrays, **LSE)
+        )
+    with pytest.raises(rowmax.RowmaxError, match="grad"):
+        rowmax.attention(q.requires_grad_(), k, v, **LSE)
