@@ -31,6 +31,7 @@ SUITES = (
     "gemm",
     "models",
     "llm",
+    "tuning",
     "gpu",
 )
 

@@ -24,6 +24,8 @@ from rowmax.trace.variables import COLUMN, SCORE
 _BLOCKS = {True: (96, 256, 768), False: (48, 256, 288)}
 """Rows, columns and depth, by whether x is read in place. The sums and any copy of x fill the stack."""
 _WORKGROUPS_PER_CORE = 2
+_EVEN_PANELS = 16
+"""With this many panels for each core, one more on some makes no difference."""
 _STREAM_AHEAD = 1024
 """How many bytes early a lone tile of rows asks for its weights."""
 
@@ -57,14 +59,17 @@ class Linear:
         """Fill `out`, whose element for ROW and COLUMN is at `indices`."""
         most_rows, most_columns, _ = self._blocks
         cores = cores_of(self.target)
-        blocks = ceil_div(rows, most_rows)
+        blocks, panels = ceil_div(rows, most_rows), self.packed.type.shape[0] or 0
+        if panels % cores and panels < _EVEN_PANELS * cores:
+            # Too few panels to share evenly, so the cores share the rows, if each gets a few tiles.
+            blocks = select(rows >= 2 * self._tile.rows * cores, ceil_div(blocks, cores) * cores, blocks)
         # A multiple of the cores, so that none waits at the end of a short product.
         groups = maximum(
             -(-self.width // most_columns),
             ceil_div(as_value(_WORKGROUPS_PER_CORE * cores), maximum(blocks, 1)),
         )
         groups = select(blocks < 4 * cores, ceil_div(groups, cores) * cores, groups)
-        groups = minimum(groups, self.packed.type.shape[0] or 0)
+        groups = minimum(groups, panels)
         with launch("linear", blocks * groups, [out]) as kernel:
             # The larger of the two operands is read from memory once.
             number, is_tall = kernel.workgroup, rows > self.width

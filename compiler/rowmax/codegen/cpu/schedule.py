@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 
 from rowmax.codegen.cpu import decode, prefill
@@ -21,7 +22,7 @@ def default_schedule(
     shape: Shape, lanes: int, registers: int, cores: int | None, has_bf16_dot: bool = False
 ) -> Schedule:
     """`cores` is None for a machine that we know nothing more of."""
-    best_prefill = prefill_tilings(shape, lanes, registers, has_bf16_dot and _is_bf16(shape))[0]
+    best_prefill = next(prefill_tilings(shape, lanes, registers, has_bf16_dot and _is_bf16(shape)))
     return Schedule(best_prefill, decode_tilings(shape, lanes, registers)[0], 4 * (cores or 16), 256)
 
 
@@ -34,7 +35,7 @@ def alternatives(shape: Shape, default: Schedule, registers: int) -> list[Schedu
     for tiling in ranked:
         deepest.setdefault((tiling.options["panel"], tiling.rows), tiling)
     smaller = replace(default.prefill, keys=round_up(default.prefill.keys // 2, KEY_STEP))
-    unpaired = prefill_tilings(shape, lanes, registers, pairs=False)[:1] if pairs else []
+    unpaired = [next(prefill_tilings(shape, lanes, registers, pairs=False))] if pairs else []
     first, *others = deepest.values()
     prefills, decodes = [first, smaller, *unpaired, *others], decode_tilings(shape, lanes, registers)
     tried = itertools.zip_longest(prefills, decodes)
@@ -49,7 +50,7 @@ def _is_bf16(shape: Shape) -> bool:
     return shape.q_dtype == shape.k_dtype == shape.v_dtype == "bfloat16"
 
 
-def prefill_tilings(shape: Shape, lanes: int, registers: int, pairs: bool) -> list[Tiling]:
+def prefill_tilings(shape: Shape, lanes: int, registers: int, pairs: bool) -> Iterator[Tiling]:
     """Those that fit the stack, by their overhead per multiply-add, least first."""
     tiles = [(3, 4), (2, 4), (1, 8)] if registers <= 16 else [(4, 4), (3, 8), (2, 8), (1, 8)]
     if lanes == 4:  # NEON multiplies by a lane, so each broadcast holds a register, and 3 x 8 would spill.
@@ -69,15 +70,14 @@ def prefill_tilings(shape: Shape, lanes: int, registers: int, pairs: bool) -> li
         loads = (panel + broadcasts) / (panel * broadcasts)
         return 5 / tiling.rows + 2.5 / tiling.keys + max(loads - 0.6, 0) / 2
 
-    fitting = (t for t in candidates if _fits(_prefill_arrays(shape, t)))
-    return sorted(fitting, key=overhead)
+    return (t for t in sorted(candidates, key=overhead) if _fits(_prefill_arrays(shape, t)))
 
 
 def decode_tilings(shape: Shape, lanes: int, registers: int) -> list[Tiling]:
     """The default, and then its neighbours."""
     rows = 15  # With more, the prefill schedule's lanes are full enough to win.
     group = shape.group or 2
-    streams = {1: 8, 2: 4, 3: 4, 4: 2} if registers <= 16 else {1: 4, 2: 8, 3: 4, 4: 4, 5: 2, 7: 2}
+    streams = {1: 8, 2: 4, 3: 4, 4: 2} if registers <= 16 else {1: 4, 2: 4, 3: 4, 4: 4, 5: 2, 7: 2}
     panel = group if group in streams else 3 if group % 3 == 0 else 4
     # A longer block spreads the cost of its softmax, but the next is then fetched from further ahead.
     row_bytes = shape.depth * itemsize(shape.k_dtype) + shape.width * itemsize(shape.v_dtype)
