@@ -117,6 +117,8 @@ class Facts:
         if node.op_type == "Shape" and inputs[0] is not None:
             start, end = node.attributes.get_int("start"), node.attributes.get_int("end")
             return folding.of_sizes(inputs[0][start:end])
+        if node.op_type == "Size" and inputs[0] is not None:
+            return folding.of_sizes(sizes.product(inputs[0]))
         shape = self._shapes[node.outputs[0]]
         if (
             shape is None

@@ -282,3 +282,16 @@ def test_a_model_over_two_gigabytes(tmp_path):
     y = rowmax_runtime.load(tmp_path / "model.vmfb")(np.array([0, rows - 1]))
     (tmp_path / "model.vmfb").unlink()
     assert_close([y], [np.stack([0 * last, last])], 0)
+
+
+def test_expand_with_a_short_shape_and_with_axes_that_turn_out_to_be_one():
+    model = parse(f"""g (float[B,1,1,T] m, float[S,P] like, float[B,T] x) => ({ANY4} rows, float[?,?] both) {{
+        one = Constant<value_ints=[1]>() s = Shape<end=1>(like) short = Concat<axis=0>(s, one)
+        rows = Expand(m, short) whole = Shape(like) both = Expand(x, whole)
+    }}""")
+    ours = InferenceSession(model)
+    for b, t, s, p in ((5, 3, 5, 3), (1, 3, 5, 3), (2, 1, 1, 4), (1, 1, 0, 2)):
+        feeds = random_feeds(model, B=b, T=t, S=s, P=p)
+        assert_close(ours.run(None, feeds), session(model).run(None, feeds))
+    with pytest.raises(ArgumentError, match="do not broadcast"):
+        ours.run(None, random_feeds(model, B=2, T=3, S=5, P=3))

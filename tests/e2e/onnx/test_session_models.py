@@ -11,7 +11,7 @@ from onnx_graphs import assert_close, session
 import rowmax_runtime
 from models import MODELS, decoder_feeds, generate, image_feeds, model_path, text_feeds
 from rowmax.errors import ArgumentError
-from rowmax.onnx import InferenceSession
+from rowmax.onnx import InferenceSession, fuse
 
 pytestmark = pytest.mark.filterwarnings("error:the attention .* runs unfused")
 
@@ -70,6 +70,14 @@ def test_tokens_and_lengths_that_the_model_has_no_rows_for(minilm):
     with pytest.raises(ArgumentError, match="broadcast"):
         minilm.run(None, text_feeds([513]))
     assert np.isfinite(minilm.run(None, feeds)[0]).all()
+
+
+@pytest.mark.parametrize(("name", "layers", "expand"), [("minilm", 6, False), ("smollm2-opset18", 2, True)])
+def test_a_session_takes_what_fuse_wrote(name, layers, expand):
+    peer = session(path := model_path(name, layers))
+    feeds = text_feeds([9, 4]) if name == "minilm" else decoder_feeds(peer, 9, 3, (0, 4))
+    ours = InferenceSession(fuse(path, expand=expand)[0])
+    assert_close(ours.run(None, feeds), peer.run(None, feeds), 2e-4)
 
 
 @pytest.mark.parametrize(("name", "layers"), [*((name, 2) for name in EXPORTED), *WHOLE])

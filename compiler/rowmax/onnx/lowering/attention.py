@@ -20,9 +20,9 @@ from rowmax.onnx.loader import MICROSOFT, describe
 from rowmax.onnx.lowering.calls import Lowering, Tables, is_static, wanted
 from rowmax.onnx.lowering.formulas import Inexpressible, Subgraph
 from rowmax.onnx.lowering.guards import within
-from rowmax.onnx.rules.matching import is_op, operand, optional
+from rowmax.onnx.rules.matching import is_op, made_by, operand, optional
 from rowmax.onnx.shape_rules import by_head
-from rowmax.onnx.sizes import Shape
+from rowmax.onnx.sizes import Shape, Size
 from rowmax.spec import MAX_HEAD_DIM
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr
@@ -96,6 +96,7 @@ def lower_attention(low: Lowering, node: ir.Node) -> bool:
     keep &= _band(offset, left, 0 if node.attributes.get_int("is_causal", 0) else right)
     capped = score = _capped(node)
     if mask is not None:
+        mask = _unrepeated(low, mask, low.dims(whole.q)[-2])
         if keep.is_const(True) and not wanted(node, 3):
             mask = _hardened(low, node, mask)
         element, keys = _mask_element(low, node, tables, whole, mask), low.dim(whole.k, -2)
@@ -299,6 +300,14 @@ def _mask_element(low: Lowering, node: ir.Node, tables: Tables, given: _Operands
         last = tables.dim(mask, axis) - 1
         indices.append(ex.const(0) if shape[axis] == 1 else index if is_full else ex.minimum(index, last))
     return tables.load(mask, *indices)
+
+
+def _unrepeated(low: Lowering, mask: ir.Value, queries: Size) -> ir.Value:
+    """A padding mask before it was copied for each query, as `fuse` and many exporters do."""
+    if (expand := made_by(mask, "Expand")) is None or len(shape := low.dims(mask)) < 2:
+        return mask
+    is_padding = shape[-2] == queries and low.facts.shape(operand(expand, 0)) == (*shape[:-2], 1, shape[-1])
+    return operand(expand, 0) if is_padding else mask
 
 
 def _hardened(low: Lowering, node: ir.Node, mask: ir.Value) -> ir.Value:

@@ -12,7 +12,7 @@ from rowmax.builders import indices, pointwise
 from rowmax.onnx import sizes
 from rowmax.onnx.loader import describe
 from rowmax.onnx.lowering.calls import Lowering, Tables, is_static
-from rowmax.onnx.rules.matching import is_op, made_by, operand
+from rowmax.onnx.rules.matching import is_op, made_by, operand, optional
 from rowmax.onnx.shape_rules import BROADCASTING
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr
@@ -108,6 +108,31 @@ def stretch_operands(low: Lowering, node: ir.Node) -> bool:
             _require_broadcast(low, node, given)
             inputs = [x, *given[:n], *given[n + 1 :]]
             node.replace_input_with(n, low.call(pointwise.stretch, inputs, [(x.dtype, wanted)])[0])
+    return True
+
+
+def complete_expand(low: Lowering, node: ir.Node) -> bool:
+    """IREE's Expand needs a size for every axis, and stretches only the axes that are static."""
+    if not is_op(node, "Expand") or low.facts.shape(node.outputs[0]) is None:
+        return False
+    x, target = operand(node, 0), operand(node, 1)
+    own, shape, (count,) = low.dims(x), low.dims(node.outputs[0]), low.dims(target)
+    wanted = tuple(a if is_static(a) else b for a, b in zip(own, shape[len(shape) - len(own) :], strict=True))
+    if own != wanted and x.dtype is not None and x.dtype.bitwidth in (8, 16, 32, 64):
+        like = low.op("ConstantOfShape", target)  # Only its sizes are read.
+        _require_broadcast(low, node, [x, like])
+        node.replace_input_with(0, low.call(pointwise.stretch, [x, like], [(x.dtype, wanted)])[0])
+    if is_static(count) and count < len(own):
+        node.replace_input_with(1, low.concat([1] * (len(own) - count), target))
+    return True
+
+
+def settle_axes(low: Lowering, node: ir.Node) -> bool:
+    """IREE needs a reduction's axes as a constant, even where the graph computes them from a rank."""
+    axes = optional(node, 1) if node.domain == "" and node.op_type.startswith("Reduce") else None
+    if axes is None or (known := low.facts.constant(axes)) is None:
+        return False
+    node.replace_input_with(1, low.constant(known))
     return True
 
 

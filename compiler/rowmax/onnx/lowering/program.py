@@ -89,6 +89,8 @@ def lower(model: ir.Model, target: Target) -> list[Call]:
     low.run(guards.guard_indices)
     low.run(guards.exact_function)
     low.run(guards.stretch_operands)
+    low.run(guards.complete_expand)
+    low.run(guards.settle_axes)
     low.facts.annotate()
     for node in model.graph.all_nodes():
         _require_importable(node)
