@@ -6,7 +6,7 @@ import functools
 
 import rowmax
 from benchmarks import peers
-from benchmarks.harness import OURS, Bench, lowest
+from benchmarks.harness import OURS, Bench, Call, lowest
 from benchmarks.peers import Problem
 from rowmax.api.compile import attention_kernel
 from rowmax.api.tune import tune
@@ -40,12 +40,15 @@ def run(bench: Bench) -> None:
             spec,
             rowmax.testing.reference_attention,
             candidates=12,
-            seconds=0.3,
+            seconds=0.5,
             progress=lambda text, _: bench.progress(f"tuning: {text}"),
         )
         tuned = attention_kernel(spec, Mods(), Target.parse("cpu"), schedule=found.schedule)
         for problem in problems:
             inputs = problem.inputs(dtype)
-            calls = {OURS: peers.ours(problem, inputs), "tuned": functools.partial(tuned, *inputs)}
+            calls: dict[str, Call] = {
+                OURS: peers.ours(problem, inputs),
+                "tuned": functools.partial(tuned, *inputs),
+            }
             cases.append(bench.case(f"{problem} {dtype}", calls, check=problem.checker(*inputs)))
     bench.goal("the default against the tuned schedule, worst case", lowest(c.speedup for c in cases), 0.9)

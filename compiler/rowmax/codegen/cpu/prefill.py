@@ -15,13 +15,13 @@ from rowmax.codegen.cpu.fetch_queue import Queue
 from rowmax.codegen.cpu.panels import KEY_STEP, Panels, Span
 from rowmax.codegen.cpu.rows import locate
 from rowmax.codegen.cpu.strips import Strips
-from rowmax.codegen.cpu.trim import Trim
+from rowmax.codegen.cpu.trim import Spans
 from rowmax.codegen.cpu.words import Floats, pair_weights
 from rowmax.codegen.cpu.workgroup import Arrays, Block, Modifier, StoredScores, Workgroup, with_common_arrays
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import KeyLoop, Matrix
 from rowmax.ir.attention import LOWEST
-from rowmax.ir.control import branch, each, loop, when
+from rowmax.ir.control import each, loop, when
 from rowmax.ir.memory import Pointer
 from rowmax.ir.types import round_up
 from rowmax.ir.value import Value, as_value, ceil_div, integers, maximum, minimum, select
@@ -69,13 +69,10 @@ class _PanelScores:
 class Prefill(Workgroup):
     def __init__(self, loop: KeyLoop, emit: KernelEmitter, words: Floats) -> None:
         tiling = loop.tiling
-        super().__init__(
-            loop, emit, arrays(tiling, loop.q.columns, loop.v.columns, not words.is_in_place(loop.k))
-        )
-        self.words, self.queue = (
-            words,
-            Queue(self.stack["queue"], _queue_room(tiling), (loop.q, loop.k, loop.v)),
-        )
+        copies_keys = not words.is_in_place(loop.k)
+        super().__init__(loop, emit, arrays(tiling, loop.q.columns, loop.v.columns, copies_keys))
+        self.words, self.spans = words, Spans(loop, self.first_row, self.stack["firsts"], self.stack["ends"])
+        self.queue = Queue(self.stack["queue"], _queue_room(tiling), (loop.q, loop.k, loop.v))
         self.panels = Panels(tiling, self.k, self.stack, words, self.queue)
         self.strips = Strips(tiling, self.v, self.stack, words, self.panels, self.acc, self.queue)
         self.scale = emit(loop.scale)
@@ -103,7 +100,7 @@ class Prefill(Workgroup):
                 for row in each(panel, end, self.lanes):
                     self.panels.load_queries(self.q, row, self.scale)
             if self.has_mask:
-                self._trim(block, panel, end)
+                self.spans.trim(block, panel, end)
             self.panels.score(panel, end, lambda row: self.span(block, row), self.scale)
             for row in each(panel, end, self.lanes):
                 self._soften(block, row, self.span(block, end - 1)[1])
@@ -129,29 +126,8 @@ class Prefill(Workgroup):
             add(ahead, loop.q, ROW, ahead(loop.first_row), select(is_last, self.panels.height, 0))
             add(ahead, loop.k, KEY, self.emit(loop.first_key), select(is_last, loop.tiling.keys, 0))
 
-    def _trim(self, block: Block, panel: Value, end: Value) -> None:
-        """Note the keys of each vector of a panel. A vector takes those of the ones before it too."""
-        lanes, count = self.lanes, ceil_div(end - panel, self.lanes)
-
-        def up_to(end: Value) -> Trim:
-            return Trim(self.loop.keep, block, self.first_row + panel, self.first_row + end - 1)
-
-        def note_end(number: Value, state: list[Value]) -> list[Value]:
-            row = panel + (count - 1 - number) * lanes
-            state = branch(block.is_partial, state, lambda: [up_to(minimum(row + lanes, end)).end(state[0])])
-            (self.stack["ends"] + row // lanes).store(state[0])
-            return state
-
-        loop(0, count, 1, [block.count], note_end)
-        last = (self.stack["ends"] + (end - 1) // lanes).load()
-        (first,) = branch(block.is_partial, [as_value(0)], lambda: [up_to(end).first(last)])
-        (self.stack["firsts"] + panel // self.panels.height).store(first)
-
     def span(self, block: Block, row: Value) -> Span:
-        if not self.has_mask:
-            return 0, block.count
-        first = (self.stack["firsts"] + row // self.panels.height).load()
-        return first, maximum((self.stack["ends"] + row // self.lanes).load(), first)
+        return self.spans.of(row) if self.has_mask else (0, block.count)
 
     def _soften(self, block: Block, row: Value, panel_end: Value) -> None:
         (first, end), scores, pitch = self.span(block, row), self.panels.at("scores", row), self.panels.height

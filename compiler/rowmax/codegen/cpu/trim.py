@@ -2,18 +2,53 @@
 
 from __future__ import annotations
 
-from rowmax.codegen.cpu.panels import KEY_STEP
+from rowmax.codegen.cpu.panels import KEY_STEP, Span, height
 from rowmax.codegen.cpu.workgroup import Block
-from rowmax.ir.control import repeat_while
-from rowmax.ir.value import Value, as_value, maximum, minimum
+from rowmax.codegen.keyloop import KeyLoop
+from rowmax.ir.control import branch, loop, repeat_while
+from rowmax.ir.memory import Pointer
+from rowmax.ir.value import Value, as_value, ceil_div, maximum, minimum
 from rowmax.trace import expr as ex
 from rowmax.trace.bounds import bounds
 from rowmax.trace.expr import Expr
 from rowmax.trace.variables import KEY, ROW
 
 
-class Trim:
-    """For the rows from `first_row` to `last_row`. Keys are counted from the block's start."""
+class Spans:
+    """The keys of a block that each vector of rows works on.
+
+    The vectors of a panel start together, and each takes the keys of those before it too.
+    """
+
+    def __init__(self, key_loop: KeyLoop, first_row: Value, firsts: Pointer, ends: Pointer) -> None:
+        self._keep, self._first_row, self._firsts, self._ends = key_loop.keep, first_row, firsts, ends
+        self._lanes, self._height = key_loop.tiling.options["lanes"], height(key_loop.tiling)
+
+    def trim(self, block: Block, panel: Value, end: Value) -> None:
+        """Find those of the rows from `panel` to `end`, last vector first."""
+        lanes, count = self._lanes, ceil_div(end - panel, self._lanes)
+
+        def up_to(end: Value) -> _Kept:
+            return _Kept(self._keep, block, self._first_row + panel, self._first_row + end - 1)
+
+        def note_end(number: Value, state: list[Value]) -> list[Value]:
+            row = panel + (count - 1 - number) * lanes
+            state = branch(block.is_partial, state, lambda: [up_to(minimum(row + lanes, end)).end(state[0])])
+            (self._ends + row // lanes).store(state[0])
+            return state
+
+        loop(0, count, 1, [block.count], note_end)
+        last = (self._ends + (end - 1) // lanes).load()
+        (first,) = branch(block.is_partial, [as_value(0)], lambda: [up_to(end).first(last)])
+        (self._firsts + panel // self._height).store(first)
+
+    def of(self, row: Value) -> Span:
+        first = (self._firsts + row // self._height).load()
+        return first, maximum((self._ends + row // self._lanes).load(), first)
+
+
+class _Kept:
+    """The keys that the rows from `first_row` to `last_row` may keep, counted from the block's start."""
 
     def __init__(self, keep: Expr, block: Block, first_row: Value, last_row: Value) -> None:
         self._keep, self._block, self._rows = keep, block, (_index(first_row), _index(last_row))
