@@ -84,6 +84,8 @@ def test_out_may_be_a_view_or_an_input(sizes):
 def test_inputs_are_not_copied_and_masks_not_expanded():
     q, k, v = qkv(2, 2, 256, 2048)
     little = 32 * 1024
+    for _ in range(2):  # The second call of a kind loads the kernel for repeats, once.
+        rowmax.attention(q, k, v, **LSE)
     for view in ("unaligned", "reversed", "bshd", "sliced", "broadcast-0"):
         views = [VIEWS[view](x) for x in (q, k, v)]
         assert allocated(lambda views=views: rowmax.attention(*views, **LSE)) < little, view

@@ -136,9 +136,12 @@ class Jit:
 
 
 def _machine(level: int) -> Any:
+    features = llvm.get_host_cpu_features()
+    # With AVX-512, llvmlite's LLVM aborts the process on some kernels: "Cannot emit physreg copy".
+    features.update({name: False for name in features if name.startswith(("avx512", "avx10", "amx"))})
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=llvm.get_host_cpu_name(),
-        features=llvm.get_host_cpu_features().flatten(),
+        features=features.flatten(),
         opt=level,
         reloc="pic",
         codemodel="small",
