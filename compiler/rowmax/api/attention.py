@@ -14,6 +14,7 @@ from rowmax.api.operation import KernelFor
 from rowmax.api.repeats import repeatable
 from rowmax.api.request import Request, remembered_request, request
 from rowmax.errors import ArgumentError, ArgumentTypeError
+from rowmax.kernel import Kernel
 from rowmax.trace.table import as_float32
 from rowmax_runtime import arrays
 
@@ -67,15 +68,15 @@ def attention(
     options = (scale, causal, mask, window, softcap, score_mod, mask_mod, kv_lengths, sinks, return_lse)
     rest = (layout, k_scale, v_scale, out_dtype)
     if isinstance(target, KernelFor):
-        kind, operands = _prepare("dense", (q, k, v), *options, *rest, target.target)
-        given = set(map(id, (q, k, v, mask, kv_lengths, sinks, k_scale, v_scale)))
-        return kind.kernel if given.issuperset(map(id, operands)) else None
+        found = _prepare("dense", (q, k, v), *options, *rest, target.target)
+        return _kernel_taking(found, q, k, v, *options, *rest)
     return _run(_prepare("dense", (q, k, v), *options, *rest, target), out)
 
 
 _DEFAULTS: dict[str, Any] = inspect.unwrap(attention).__kwdefaults__
 
 
+@repeatable
 def paged_attention(
     q: Any, k_pages: Any, v_pages: Any, page_table: Any, kv_lengths: Any, **options: Any
 ) -> Any:
@@ -86,8 +87,11 @@ def paged_attention(
     """
     if kv_lengths is None:
         raise ArgumentTypeError("kv_lengths is None; paged attention needs the length of each sequence")
-    found = prepare("paged", (q, k_pages, v_pages, page_table), kv_lengths=kv_lengths, **options)
-    return _run(found, options.get("out"))
+    operands, options["kv_lengths"] = (q, k_pages, v_pages, page_table), kv_lengths
+    if isinstance(target := options.get("target"), KernelFor):
+        found = prepare("paged", operands, **options | {"target": target.target})
+        return _kernel_taking(found, *operands, *options.values())
+    return _run(prepare("paged", operands, **options), options.get("out"))
 
 
 def varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **options: Any) -> Any:
@@ -108,6 +112,12 @@ def prepare(form: str, operands: tuple[Any, ...], **options: Any) -> tuple[Reque
     options = _DEFAULTS | options
     del options["out"]
     return _prepare(form, operands, **options)
+
+
+def _kernel_taking(found: tuple[Request, tuple[Any, ...]], *given: Any) -> Kernel | None:
+    """The kernel, if its arguments are among the caller's, unchanged."""
+    kind, operands = found
+    return kind.kernel if set(map(id, given)).issuperset(map(id, operands)) else None
 
 
 def _run(found: tuple[Request, tuple[Any, ...]], out: Any) -> Any:

@@ -23,6 +23,8 @@ from rowmax_runtime.kernel import load_direct, read
 _MAX_REPEATS = 256
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _OPTIONS = _SCALARS | {tuple}
+_ARGUMENTS = {"k_pages": "k", "v_pages": "v"}
+"""The parameters that a kernel knows by another name."""
 
 P = ParamSpec("P")
 
@@ -55,7 +57,7 @@ def repeatable(operation: Callable[P, Any]) -> Callable[P, Any]:
             options: dict[str, Any] = named | {"target": KernelFor(named.get("target", "cpu"))}
             kernel = operation(*given, **options)
             values = dict(zip(positional, given, strict=False)) | named
-            arrays = {name: value for name, value in values.items() if type(value) not in _OPTIONS}
+            arrays = {_ARGUMENTS.get(name, name): x for name, x in values.items() if type(x) not in _OPTIONS}
             repeats[key] = _remember(kernel, arrays, results)
         seen.add(key)
         return results
@@ -117,10 +119,8 @@ def _remember(kernel: Kernel | None, arrays: Mapping[str, Any], results: Any) ->
     entry, names, has_checks = (None, [], False) if kernel is None else _direct(kernel)
     if entry is None or arrays.keys() != set(names):  # As when there is an `out`.
         return None
-    out, values = (
-        as_numpy(results[0] if type(results) is tuple else results, "out"),
-        [*map(arrays.get, names)],
-    )
+    out = as_numpy(results[0] if type(results) is tuple else results, "out")
+    values = [arrays[name] for name in names]
     plan, used = entry.prepare(values, out)
     accepted = entry.check(plan, values)
     if not out.size or any(a.strides != b.strides for a, b in zip(accepted, used, strict=False)):

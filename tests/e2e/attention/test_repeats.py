@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.arrays import assert_close, assert_same, coin, normal, qkv
+from support.forms import to_pages
 
 import rowmax
 from rowmax.api import attention
@@ -71,6 +72,18 @@ def test_an_option_that_only_equals_a_right_one_is_refused():
     learn(*arrays, causal="top_left", window=(20, 5), **LSE)
     with pytest.raises(rowmax.RowmaxError, match="window"):
         rowmax.attention(*arrays, causal="top_left", window=(20.0, 5), **LSE)
+
+
+def test_page_tables_are_read_and_checked_each_time(monkeypatch):
+    for seed in range(4):
+        (q, k, v), lengths = qkv(2, 1, 1, 300, seed=seed), np.array([300, 290 - seed], np.int32)
+        *pages, table = to_pages(k, v, [300, 300], 5)
+        result = rowmax.paged_attention(q, *pages, table, lengths, **LSE)
+        assert_close(result, reference_attention(q, k, v, kv_lengths=lengths, **LSE))
+    monkeypatch.delattr(attention, "_prepare")
+    table[1, 3] = len(pages[0])
+    with pytest.raises(rowmax.RowmaxError, match="page_table"):
+        rowmax.paged_attention(q, *pages, table, lengths, **LSE)
 
 
 def test_torch_tensors():

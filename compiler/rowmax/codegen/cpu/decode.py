@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from rowmax.codegen.cpu import vectors
 from rowmax.codegen.cpu.lookahead import Lookahead
 from rowmax.codegen.cpu.microkernel import as_rows, outer_product
-from rowmax.codegen.cpu.rows import chunks, fold_chunks, fold_unrolled, locate
+from rowmax.codegen.cpu.rows import chunks, fold_chunks, fold_unrolled
 from rowmax.codegen.cpu.workgroup import Arrays, Block, StoredScores, Workgroup, with_common_arrays
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import KeyLoop
@@ -32,7 +32,7 @@ from rowmax.ir.value import (
     shuffle,
 )
 from rowmax.schedule import Tiling
-from rowmax.trace.variables import KEY, ROW
+from rowmax.trace.variables import ROW
 
 _VECTORS_PER_STEP = 8
 
@@ -81,7 +81,7 @@ class Decode(Workgroup):
 
     def step(self, block: Block) -> None:
         padded = ceil_div(block.count, self.streams) * self.streams
-        locate(block.emit, KEY, block.start, block.count, padded, self.k, self.v)
+        self.lookahead.locate(block.emit, block.start, self.end_key, self.k, self.v)
         panels = ceil_div(self.rows, self.panel)
         self.lookahead.begin(
             block.emit, block.start, self.end_key, panels * padded * (self.depth + self.width)

@@ -7,14 +7,17 @@ the requests in step with the multiply-adds.
 
 from __future__ import annotations
 
-from rowmax.codegen.cpu.rows import CACHE_LINE, Rows, locate
+from rowmax.codegen.cpu.rows import ADDRESSES_AT_ONCE, CACHE_LINE, Rows, locate
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import KeyLoop
+from rowmax.ir.control import each, when
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.types import itemsize
-from rowmax.ir.value import Value, as_value, minimum
+from rowmax.ir.value import Value, as_value, ceil_div, minimum
 from rowmax.trace.variables import KEY
 
+_KEY_STEP = 16
+"""Lists are padded to a multiple of this, which every register tile's keys divide."""
 _ONE = 2**24
 """The cursor counts rows in fixed point."""
 
@@ -26,12 +29,25 @@ class Lookahead:
         dense = [m for m in (loop.k, loop.v) if m.column_stride is None]
         self._lists = [Rows(m, emit, addresses + n * self._keys, 0) for n, m in enumerate(dense)]
         self._bytes = max((m.columns * itemsize(m.dtype) for m in dense), default=0)
-        self._cursor = stack("int64", 1)
+        self._cursor, self._aim = stack("int64", 1), stack("int64", 1)
+        self._aim.store(as_value(-1))
+
+    def locate(self, emit: KernelEmitter, start: Value, end: Value, k: Rows, v: Rows) -> None:
+        """List a block's rows. If it was the one aimed at, no page needs to be looked up again."""
+        is_listed = self._aim.load().eq(start) if len(self._lists) == 2 else as_value(False)
+        with when(is_listed):
+            for listed, rows in zip(self._lists, (k, v), strict=False):
+                for i in each(0, self._keys, ADDRESSES_AT_ONCE):
+                    (rows.addresses + i).store((listed.addresses + i).load(ADDRESSES_AT_ONCE))
+        with when(~is_listed):
+            count = minimum(end - start, self._keys)
+            locate(emit, KEY, start, count, ceil_div(count, _KEY_STEP) * _KEY_STEP, k, v)
 
     def begin(self, emit: KernelEmitter, start: Value, end: Value, work: Value) -> None:
         """Aim at the block after the one at `start`, which takes at most `work` in the units of `advance`."""
         first = minimum(start + self._keys, end - 1)
         locate(emit, KEY, first, end - first, as_value(self._keys), *self._lists)
+        self._aim.store(first)
         self._cursor.store(as_value(0))
         self._pace = len(self._lists) * self._keys * _ONE // work
 
