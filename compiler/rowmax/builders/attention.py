@@ -37,8 +37,12 @@ def attend(
     q_loops = (B, H, G, M) if heads_first else (B, M, H, G)
     kv_loops = (B, H, K2) if kv_axis == 1 else (B, K2, H)
 
-    kv_heads = tensors.size(k, kv_axis)
-    group = spec.group or _group(tensors.size(q, q_axis), kv_heads)
+    # From the arguments, since the host's checks outlive the views. Packed tokens have no batch axis.
+    q_heads, kv_heads = (
+        tensors.size(arguments[name], axis - (spec.form == "varlen"))
+        for name, axis in (("q", q_axis), ("k", kv_axis))
+    )
+    group = spec.group or _group(q_heads, kv_heads)
     q = tensors.split_axis(q, q_axis, [kv_heads, group])
     grouped, score = Grouped(q_loops, group, sources), variant.score(spec, mods)
     keys, values = (k, (*kv_loops, K1)), (v, (*kv_loops, N))

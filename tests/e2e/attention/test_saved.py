@@ -108,6 +108,16 @@ def test_head_counts_may_stay_dynamic():
         kernel(q[:, 1:], k, v)
 
 
+def test_head_counts_may_stay_dynamic_in_paged_and_packed_batches():
+    paged, packed = (rowmax.compile(AttentionSpec(**DIMS, form=form)) for form in ("paged", "varlen"))
+    for group, queries in ((3, 1), (5, 20)):
+        (q, k, v), keys = qkv(2, 2, queries, 70, group=group), [70, 33]
+        assert_close(paged(q, *to_pages(k, v, keys, 5), keys), reference_attention(q, k, v, kv_lengths=keys))
+        rows = [queries, 1]
+        result = packed(pack(q, rows), pack(k, keys), pack(v, keys), offsets(rows), offsets(keys))
+        assert_close(result, varlen_reference(q, k, v, rows, keys))
+
+
 @pytest.mark.parametrize(
     "static", [(2, 1, 9, 600), (1, 2, 1, 1), (2, 1, 3, 0), (2, 1, 0, 3), (0, 1, 3, 3)], ids=str
 )
