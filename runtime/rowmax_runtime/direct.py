@@ -114,7 +114,8 @@ class DirectEntry:
         """Check a call that writes no argument, and give its plan and the arrays to `launch` it on.
 
         `out` must have dense rows and memory of its own. A front end may launch the plan again on other
-        arrays of the same types, shapes and strides, if none was copied and no check reads their contents.
+        arrays of the same types, shapes and strides, if none was copied.
+        Where a check reads their contents, they must pass `check` first.
         """
         arrays = list(map(arguments.accept, self._signature.arguments, values))
         plan = self._plan(arrays, out)

@@ -64,6 +64,8 @@ def repeatable(operation: Callable[P, Any]) -> Callable[P, Any]:
 
     @functools.wraps(operation)
     def call(*given: Any, **named: Any) -> Any:
+        if named.get("out") is not None:
+            return operation(*given, **named)
         key: list[Any] = [*named]
         arrays, addresses = [], []
         for value in (*given, *named.values()) if named else given:
@@ -117,7 +119,7 @@ def _add_tensor(value: Any, key: list[Any]) -> int:
 
 def _remember(kernel: Kernel | None, arrays: Mapping[str, Any], results: Any) -> _Repeat | None:
     entry, names, has_checks = (None, [], False) if kernel is None else _direct(kernel)
-    if entry is None or arrays.keys() != set(names):  # As when there is an `out`.
+    if entry is None or arrays.keys() != set(names):  # As when a number stands for an array.
         return None
     out = as_numpy(results[0] if type(results) is tuple else results, "out")
     values = [arrays[name] for name in names]

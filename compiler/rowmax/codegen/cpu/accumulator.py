@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from rowmax.codegen.cpu import vectors
-from rowmax.codegen.cpu.rows import Rows, chunks
+from rowmax.codegen.cpu.rows import Rows, chunks, unrolled_chunks
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.keyloop import Store
 from rowmax.ir.memory import Pointer
@@ -23,7 +21,7 @@ class Accumulator:
         return self._memory + (row * self.pitch + column)
 
     def clear(self, row: Value) -> None:
-        for column, _ in self._vectors(self._width, unroll=16):
+        for column, _ in unrolled_chunks(self._width, self._lanes, unroll=16):
             self.at(row, column).store(vectors.splat(0.0, self._lanes))
 
     def scale(self, row: Value, factor: Value) -> None:
@@ -39,14 +37,9 @@ class Accumulator:
         """`emit` knows the row and its softmax's state."""
         lanes, address = self._lanes, out[row]
         emit.hoist([store.value], [ACC, COLUMN])
-        for column, count in self._vectors(out.matrix.columns, unroll=4):
+        for column, count in unrolled_chunks(out.matrix.columns, lanes, unroll=4):
             columns = minimum(integers(range(lanes)), count - 1) + as_value(column).to("int32")
             acc = self.at(row, column).load(lanes) * factor
             out.store(
                 address, column, count, emit.child({ACC: acc, COLUMN: columns})(store.value).splat(lanes)
             )
-
-    def _vectors(self, columns: int, unroll: int) -> Iterator[tuple[Integer, int]]:
-        for start, size in chunks(columns, unroll * self._lanes):
-            for offset in range(0, size, self._lanes):
-                yield start + offset, min(self._lanes, size - offset)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from rowmax.codegen.cpu import vectors
 from rowmax.codegen.cpu.fetch_queue import Queue
 from rowmax.codegen.cpu.microkernel import outer_product
-from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks
+from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, unrolled_chunks
 from rowmax.codegen.cpu.words import Floats
 from rowmax.ir.attention import LOWEST
 from rowmax.ir.control import each, loop, when
@@ -85,10 +85,9 @@ class Panels:
             return
         for key in each(0, count):
             row, target = self._k[key], self._stack["copied"] + key * self._pitch
-            for start, size in chunks(self._depth, 16 * step):
-                for offset in range(0, size, step):
-                    word = (start + offset) // words.elements
-                    (target + word).store(words.along_row(self._k, row, word, min(step, size - offset)))
+            for column, size in unrolled_chunks(self._depth, step, unroll=16):
+                word = column // words.elements
+                (target + word).store(words.along_row(self._k, row, word, size))
 
     def score(self, row: Value, end: Value, span: Callable[[Value], Span], scale: Value) -> None:
         """The panel of the rows from `row` to `end`, and the maxima of its vectors.

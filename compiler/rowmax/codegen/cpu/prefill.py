@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from rowmax.codegen.cpu import panels, strips, vectors
 from rowmax.codegen.cpu.fetch_queue import Queue
 from rowmax.codegen.cpu.panels import KEY_STEP, Panels, Span
-from rowmax.codegen.cpu.rows import locate
+from rowmax.codegen.cpu.rows import clamped, locate
 from rowmax.codegen.cpu.strips import Strips
 from rowmax.codegen.cpu.trim import Spans
 from rowmax.codegen.cpu.words import Floats, pair_weights
@@ -24,7 +24,7 @@ from rowmax.ir.attention import LOWEST
 from rowmax.ir.control import each, loop, when
 from rowmax.ir.memory import Pointer
 from rowmax.ir.types import round_up
-from rowmax.ir.value import Value, as_value, ceil_div, integers, maximum, minimum, select
+from rowmax.ir.value import Value, as_value, ceil_div, maximum, minimum, select
 from rowmax.schedule import Tiling
 from rowmax.trace import expr as ex
 from rowmax.trace.expr import Expr
@@ -133,8 +133,7 @@ class Prefill(Workgroup):
         (first, end), scores, pitch = self.span(block, row), self.panels.at("scores", row), self.panels.height
         lanes, highest = self.lanes, self.stack["highest"] + row
         for is_partial in self.modifications(block):
-            last = (self.first_row + self.rows - 1).to("int32")
-            rows = minimum(integers(range(lanes)) + (self.first_row + row).to("int32"), last)
+            rows = clamped(self.first_row + row, lanes, self.first_row + self.rows - 1)
             modify = self.modifier(block.emit.child({ROW: rows}), is_partial)
 
             def step(key: Value, state: list[Value], modify: Modifier = modify) -> list[Value]:

@@ -70,7 +70,7 @@ def locate(emit: KernelEmitter, index: Expr, first: Value, count: Value, padded:
     """List the rows from `first` on. Those that pad `count` repeat the last one."""
     lanes = _addresses_at_once(*(rows.matrix.address for rows in lists))
     for i in each(0, padded, max(lanes, 1)):
-        at_rows = emit.child({index: _clamped(first + i, lanes, first + count - 1)})
+        at_rows = emit.child({index: clamped(first + i, lanes, first + count - 1)})
         for rows in lists:
             (rows.addresses + i).store(at_rows(rows.matrix.address).splat(lanes))
 
@@ -85,7 +85,8 @@ def _addresses_at_once(*addresses: Expr) -> int:
     return 0 if any(is_slow) else ADDRESSES_AT_ONCE
 
 
-def _clamped(first: Value, lanes: int, last: Value) -> Value:
+def clamped(first: Value, lanes: int, last: Value) -> Value:
+    """The indices from `first` on, as i32, of which none passes `last`. With 0 lanes, a scalar."""
     first, last = first.to("int32"), last.to("int32")
     return minimum(integers(range(lanes)) + first if lanes else first, last)
 
@@ -99,6 +100,13 @@ def chunks(size: int, step: int) -> Iterator[tuple[Integer, int]]:
         yield from ((start, step) for start in each(0, whole, step))
     if whole < size:
         yield whole, size - whole
+
+
+def unrolled_chunks(size: int, step: int, unroll: int) -> Iterator[tuple[Integer, int]]:
+    """`chunks`, with `unroll` steps written out in each pass of the loop."""
+    for start, count in chunks(size, unroll * step):
+        for offset in range(0, count, step):
+            yield start + offset, min(step, count - offset)
 
 
 def fold_chunks(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
+from rowmax.codegen.elementary import polynomial
 from rowmax.codegen.softmax import LOG2_E
 from rowmax.ir.types import vector
 from rowmax.ir.value import Value, constant, fma, maximum, minimum, shuffle
 
-# 2**x on [-1/2, 1/2], highest power first: the least relative error (2e-7) among those exact at 0.
-_EXP2 = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)
+# 2**x on [-1/2, 1/2], lowest power first: the least relative error (2e-7) among those exact at 0.
+_EXP2 = (1.0, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)
 # Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias added.
 _ROUNDER = 1.5 * 2**23 + 127
 
@@ -30,10 +31,7 @@ def decay(x: Value) -> Value:
 
 
 def _power(shifted: Value, fraction: Value) -> Value:
-    result = constant(_EXP2[0], fraction.type)
-    for coefficient in _EXP2[1:]:
-        result = fma(result, fraction, coefficient)
-    return result * (shifted.bitcast("int32") << 23).bitcast("float32")
+    return polynomial(fraction, _EXP2) * (shifted.bitcast("int32") << 23).bitcast("float32")
 
 
 def splat(value: float, lanes: int) -> Value:

@@ -30,10 +30,6 @@ class Floats:
         """Words of neighbouring rows, from `row` on. Rows from `end` on are zeros."""
         return rows.load(rows[row], column, count)
 
-    def parts(self, words: Value) -> list[Value]:
-        """The elements as f32."""
-        return [words]
-
     def multiply_add(self, a: Value, b: Value, acc: Value) -> Value:
         return fma(a, b, acc)
 
@@ -57,7 +53,8 @@ class Pairs(Floats):
         )
         return (low | select(row + 1 < end, high << 16, 0)).bitcast("float32")
 
-    def parts(self, words: Value) -> list[Value]:
+    def _parts(self, words: Value) -> list[Value]:
+        """The elements as f32."""
         bits = words.bitcast("int32")
         return [(bits << 16).bitcast("float32"), (bits & _HIGH_HALF).bitcast("float32")]
 
@@ -67,7 +64,7 @@ class Pairs(Floats):
             result = intrinsic(f"llvm.x86.avx512bf16.dpbf16ps.{32 * acc.lanes}", [acc, *halves], acc.type)
             assert result is not None
             return result
-        for x, y in zip(self.parts(a), self.parts(b), strict=True):
+        for x, y in zip(self._parts(a), self._parts(b), strict=True):
             acc = fma(x, y, acc)
         return acc
 

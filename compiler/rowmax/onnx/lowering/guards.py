@@ -98,13 +98,8 @@ def stretch_operands(low: Lowering, node: ir.Node) -> bool:
     if not is_op(node, *BROADCASTING) or low.facts.shape(node.outputs[0]) is None:
         return False
     given = [operand(node, n) for n in range(len(node.inputs))]
-    shape = low.dims(node.outputs[0])
     for n, x in enumerate(given):
-        own = low.dims(x)
-        wanted = tuple(
-            a if is_static(a) else b for a, b in zip(own, shape[len(shape) - len(own) :], strict=True)
-        )
-        if own != wanted and x.dtype is not None and x.dtype.bitwidth in (8, 16, 32, 64):
+        if (wanted := _stretched_shape(low, x, node.outputs[0])) is not None:
             _require_broadcast(low, node, given)
             inputs = [x, *given[:n], *given[n + 1 :]]
             node.replace_input_with(n, low.call(pointwise.stretch, inputs, [(x.dtype, wanted)])[0])
@@ -116,15 +111,21 @@ def complete_expand(low: Lowering, node: ir.Node) -> bool:
     if not is_op(node, "Expand") or low.facts.shape(node.outputs[0]) is None:
         return False
     x, target = operand(node, 0), operand(node, 1)
-    own, shape, (count,) = low.dims(x), low.dims(node.outputs[0]), low.dims(target)
-    wanted = tuple(a if is_static(a) else b for a, b in zip(own, shape[len(shape) - len(own) :], strict=True))
-    if own != wanted and x.dtype is not None and x.dtype.bitwidth in (8, 16, 32, 64):
+    rank, (count,) = len(low.dims(x)), low.dims(target)
+    if (wanted := _stretched_shape(low, x, node.outputs[0])) is not None:
         like = low.op("ConstantOfShape", target)  # Only its sizes are read.
         _require_broadcast(low, node, [x, like])
         node.replace_input_with(0, low.call(pointwise.stretch, [x, like], [(x.dtype, wanted)])[0])
-    if is_static(count) and count < len(own):
-        node.replace_input_with(1, low.concat([1] * (len(own) - count), target))
+    if is_static(count) and count < rank:
+        node.replace_input_with(1, low.concat([1] * (rank - count), target))
     return True
+
+
+def _stretched_shape(low: Lowering, x: ir.Value, result: ir.Value) -> sizes.Shape | None:
+    """x's shape with the result's size on each dynamic axis. None if x needs no stretching, or takes none."""
+    own, shape = low.dims(x), low.dims(result)
+    wanted = tuple(a if is_static(a) else b for a, b in zip(own, shape[len(shape) - len(own) :], strict=True))
+    return wanted if own != wanted and x.dtype is not None and x.dtype.bitwidth in (8, 16, 32, 64) else None
 
 
 def settle_axes(low: Lowering, node: ir.Node) -> bool:
