@@ -14,6 +14,7 @@ import torch
 from onnx import TensorProto, helper
 
 import rowmax
+from benchmarks import openvino_peer
 from benchmarks.harness import OURS, Call
 from rowmax import toolchain
 from rowmax.spec import TOLERANCE as TOLERANCE
@@ -89,6 +90,7 @@ def contenders(problem: Problem, inputs: list[np.ndarray], threads: int) -> dict
         calls["ort MHA/GQA"] = _multi_head_attention(problem, inputs, threads)
     elif problem.causal and (problem.batch == 1 or problem.queries in (1, problem.keys)):
         calls["ort MHA/GQA"] = _group_query_attention(problem, inputs, threads)
+    calls[openvino_peer.NAME] = openvino_sdpa(problem, inputs, threads)
     # Stock IREE is wrong for a causal region or a head dim over 128, and too slow to wait for when large.
     if (not problem.causal or problem.queries == 1) and problem.dim <= 128 and problem.flops < 4e9:
         calls["stock IREE"] = _stock_iree(problem, inputs)
@@ -118,6 +120,23 @@ def torch_sdpa(problem: Problem, inputs: list[np.ndarray]) -> Call:
         is_causal=problem.causal and problem.queries == problem.keys,
         enable_gqa=problem.heads != problem.kv_heads,
     )
+
+
+def openvino_sdpa(problem: Problem, inputs: list[np.ndarray], threads: int) -> Call:
+    """With static shapes. It has no head groups, so a group's heads are rows of one where that is the same."""
+    ov, operators = openvino_peer.openvino, openvino_peer.operators
+    (q, k, v), mask, group = inputs, _causal_mask(problem), problem.heads // problem.kv_heads
+    is_causal = problem.causal and problem.queries == problem.keys
+    if is_causal:
+        feeds = [q, *(aligned(np.repeat(x, group, axis=1)) for x in (k, v))]
+    else:
+        feeds = [q.reshape(problem.batch, problem.kv_heads, -1, problem.dim), k, v]
+    if mask is not None:
+        feeds.append(np.where(np.tile(mask, (group, 1)), 0, -np.inf).astype(np.float32)[None, None])
+    parameters = [operators.parameter(x.shape, np.float32) for x in feeds]
+    model = ov.Model([operators.scaled_dot_product_attention(*parameters, causal=is_causal)], parameters)
+    run = openvino_peer.compiled(model, threads)
+    return lambda: run(feeds).reshape(q.shape)
 
 
 def _session(node: Any, feeds: dict[str, np.ndarray], threads: int) -> Any:
