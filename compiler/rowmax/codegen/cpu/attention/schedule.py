@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from rowmax.codegen.cpu.attention import decode, pointwise, prefill
+from rowmax.codegen.cpu.attention.decode_schedule import decode_tilings
 from rowmax.codegen.cpu.attention.panels import KEY_STEP
 from rowmax.codegen.cpu.attention.strips import FEW_ROWS
 from rowmax.codegen.cpu.attention.workgroup import Arrays
@@ -21,7 +22,7 @@ def default_schedule(
 ) -> Schedule:
     """`cores` is None for a machine that we know nothing more of."""
     best_prefill = next(prefill_tilings(shape, lanes, registers, has_bf16_dot and _may_pair(shape)))
-    return Schedule(best_prefill, decode_tilings(shape, lanes, registers)[0], busy_workgroups(cores), 256)
+    return Schedule(best_prefill, _decodes(shape, lanes, registers)[0], busy_workgroups(cores), 256)
 
 
 def busy_workgroups(cores: int | None) -> int:
@@ -39,7 +40,7 @@ def alternatives(shape: ScheduleInputs, default: Schedule, registers: int) -> li
     smaller = replace(default.prefill, keys=round_up(default.prefill.keys // 2, KEY_STEP))
     unpaired = [next(prefill_tilings(shape, lanes, registers, pairs=False))] if pairs else []
     first, *others = deepest.values()
-    prefills, decodes = [first, smaller, *unpaired, *others], decode_tilings(shape, lanes, registers)
+    prefills, decodes = [first, smaller, *unpaired, *others], _decodes(shape, lanes, registers)
     tried = itertools.zip_longest(prefills, decodes)
     return [replace(default, prefill=a or default.prefill, decode=b or default.decode) for a, b in tried]
 
@@ -104,22 +105,9 @@ def _panel_tilings(lanes: int, registers: int, most_rows: int | None, pairs: boo
     return sorted(candidates, key=overhead)
 
 
-def decode_tilings(shape: ScheduleInputs, lanes: int, registers: int) -> list[Tiling]:
-    """The default, and then its neighbours."""
-    rows = 15  # With more, the prefill schedule's lanes are full enough to win.
-    group = shape.group or 2
-    streams = {1: 8, 2: 4, 3: 4, 4: 2} if registers <= 16 else {1: 4, 2: 4, 3: 4, 4: 4, 5: 2, 7: 2}
-    panel = group if group in streams else 3 if group % 3 == 0 else 4
-    # A longer block spreads the cost of its softmax, but the next is then fetched from further ahead.
-    row_bytes = shape.depth * itemsize(shape.k_dtype) + shape.width * itemsize(shape.v_dtype)
-    keys = min(max((32768 if group == 1 else 65536) // row_bytes // 16 * 16, 16), 64)
-    choices = [(keys, panel, streams[panel]), (keys, panel, streams[panel] // 2)]
-    choices += [(other, panel, streams[panel]) for other in (16, 32, 64, 128)]
-    choices += [(keys, other, streams[other]) for other in streams if 1 < other <= group]
-    tilings = (
-        Tiling(rows, keys, rows, options={"lanes": lanes, "panel": panel, "streams": streams})
-        for keys, panel, streams in dict.fromkeys(choices)
-    )
+def _decodes(shape: ScheduleInputs, lanes: int, registers: int) -> list[Tiling]:
+    """Those that fit the stack, best first."""
+    tilings = decode_tilings(shape, lanes, registers)
     return [tiling for tiling in tilings if _fits(decode.arrays(tiling, shape.depth, shape.width))]
 
 
