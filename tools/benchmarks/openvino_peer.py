@@ -10,8 +10,8 @@ from typing import Any
 # Importing OpenVINO reports to Intel's analytics, unless the package that does so is missing.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
-import openvino
-from openvino import opset13 as operators
+import openvino  # noqa: E402
+from openvino import opset13 as operators  # noqa: E402
 
 __all__ = ["NAME", "compiled", "openvino", "operators"]
 

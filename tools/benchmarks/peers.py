@@ -123,7 +123,7 @@ def torch_sdpa(problem: Problem, inputs: list[np.ndarray]) -> Call:
 
 
 def openvino_sdpa(problem: Problem, inputs: list[np.ndarray], threads: int) -> Call:
-    """With static shapes. It has no head groups, so a group's heads are rows of one where that is the same."""
+    """With static shapes. It has no head groups, so K and V are repeated, or a group becomes more rows."""
     ov, operators = openvino_peer.openvino, openvino_peer.operators
     (q, k, v), mask, group = inputs, _causal_mask(problem), problem.heads // problem.kv_heads
     is_causal = problem.causal and problem.queries == problem.keys
