@@ -1,4 +1,4 @@
-"""Attention's relatives at the sizes of real models, against torch and onnxruntime."""
+"""Attention's relatives at the sizes of real models, against torch, onnxruntime and OpenVINO."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
-from onnx import TensorProto, helper
 from torch.nn import functional
 
 import rowmax
+from benchmarks.graph_peers import Graph, node
 from benchmarks.harness import OURS, Bench, Call, close_to, lowest
 from benchmarks.peers import TOLERANCE
 from rowmax import ops
@@ -35,17 +34,13 @@ def run(bench: Bench) -> None:
             check = close_to(expected.float().numpy(), (1 if dtype == "float32" else 3) * TOLERANCE[dtype])
             cases[name] = bench.case(name, calls, check=check)
     if (prefill := cases.get(_PREFILL.format(2048))) is not None:
-        bench.goal("gated-delta prefill at length 2048 against the fastest peer", prefill.speedup, 2)
+        bench.goal("gated-delta prefill at length 2048 against the fastest peer", prefill.speedup, 3)
         if (short := cases.get(_PREFILL.format(512))) is not None:
             growth = prefill.seconds[OURS] / short.seconds[OURS]
             bench.goal("gated-delta prefill, the cost of 4 times the length", growth, 4.8, at_most=True)
     for decoding, what in ((False, "many tokens"), (True, "one token")):
-        ratios = (
-            case.seconds["torch"] / case.seconds[OURS]
-            for name, case in cases.items()
-            if ("decode" in name) == decoding and "torch" in case.seconds
-        )
-        bench.goal(f"against torch on {what}, worst case", lowest(ratios), 1)
+        ratios = (case.speedup for name, case in cases.items() if ("decode" in name) == decoding)
+        bench.goal(f"against the fastest peer on {what}, worst case", lowest(ratios), 1)
 
 
 def _contests() -> Iterator[tuple[str, str, Callable[[], Contest]]]:
@@ -109,7 +104,15 @@ def _norm(tokens: int, hidden: int, rms: bool, dtype: str) -> Contest:
             return functional.rms_norm(x + skip, [hidden], weight, 1e-5)
         return functional.layer_norm(x + skip, [hidden], weight, bias)
 
-    return _against_torch(ours, theirs, _normal(dtype, *[(1, tokens, hidden)] * 2, [hidden], [hidden]))
+    x, skip, weight, bias = inputs = _normal(dtype, *[(1, tokens, hidden)] * 2, [hidden], [hidden])
+    calls, expected = _against_torch(ours, theirs, inputs)
+    constants = {"weight": weight} if rms else {"weight": weight, "bias": bias}
+    names, sides = ",".join(constants), ({"x": x, "skip": skip}, {"out": x, "sum": x}, constants)
+    kind = f"com.microsoft.Skip{'Simplified' * rms}LayerNormalization"
+    fused = [node(kind, f"x,skip,{names}", "out,,,sum", epsilon=1e-5)]
+    kind = "RMSNormalization" if rms else "LayerNormalization"
+    apart = [node("Add", "x,skip", "sum"), node(kind, f"sum,{names}", "out", epsilon=1e-5)]
+    return calls | Graph(fused, *sides).in_onnxruntime() | Graph(apart, *sides).in_openvino(), expected
 
 
 def _rotary(heads: int, length: int, dim: int, dtype: str) -> Contest:
@@ -118,7 +121,25 @@ def _rotary(heads: int, length: int, dim: int, dtype: str) -> Contest:
         return torch.cat([real * cos - imaginary * sin, imaginary * cos + real * sin], -1)
 
     x, angles = _normal(dtype, (1, heads, length, dim), (1, length, dim // 2))
-    return _against_torch(ops.rotary_embedding, theirs, [x, angles.cos(), angles.sin()])
+    cos, sin = angles.cos(), angles.sin()
+    calls, expected = _against_torch(ops.rotary_embedding, theirs, [x, cos, sin])
+    if dtype != "bfloat16":
+        fused = [node("RotaryEmbedding", "x,cos,sin", "out")]
+        calls |= Graph(fused, {"x": x, "cos": cos, "sin": sin}, {"out": x}).in_onnxruntime()
+    # OpenVINO finds its rotary kernel by this pattern, which is how transformers spells it.
+    spelled = [
+        node("Slice", "x,start,middle,axis,step", "real"),
+        node("Slice", "x,middle,end,axis,step", "imaginary"),
+        node("Mul", "imaginary,minus", "negated"),
+        node("Concat", "negated,real", "turned", axis=-1),
+        node("Mul", "x,cos", "left"),
+        node("Mul", "turned,sin", "right"),
+        node("Add", "left,right", "out"),
+    ]
+    numbers = {"start": 0, "middle": dim // 2, "end": 2**63 - 1, "axis": 3, "step": 1}
+    constants = {name: torch.tensor([n]) for name, n in numbers.items()} | {"minus": x.new_tensor(-1)}
+    feeds = {"x": x, "cos": cos.repeat(1, 1, 1, 2), "sin": sin.repeat(1, 1, 1, 2)}
+    return calls | Graph(spelled, feeds, {"out": x}, constants).in_openvino(), expected
 
 
 def _conv(channels: int, length: int, transposed: bool, dtype: str) -> Contest:
@@ -131,8 +152,34 @@ def _conv(channels: int, length: int, transposed: bool, dtype: str) -> Contest:
             return functional.silu((padded * weight[:, 0]).sum(2) + bias)[..., None]
         return functional.silu(functional.conv1d(padded, weight, bias, groups=channels))
 
-    x, *rest = _normal(dtype, (1, channels, length), (channels, 1, 4), [channels], (1, channels, 3))
-    return _against_torch(ours, theirs, [x.mT.contiguous().mT if transposed else x, *rest])
+    x, weight, bias, state = _normal(
+        dtype, (1, channels, length), (channels, 1, 4), [channels], (1, channels, 3)
+    )
+    x = x.mT.contiguous().mT if transposed else x
+    calls, expected = _against_torch(ours, theirs, [x, weight, bias, state])
+    constants = {"weight": weight, "bias": bias}
+    if dtype == "float32":
+        kind, (new, old) = (
+            "com.microsoft.CausalConvWithState",
+            (t.mT if transposed else t for t in (x, state)),
+        )
+        fused = node(
+            kind, "x,weight,bias,state", "out,kept", activation="silu", channels_last=int(transposed)
+        )
+        graph = Graph([fused], {"x": new, "state": old}, {"out": new, "kept": old}, constants)
+        calls |= _viewed(graph.in_onnxruntime(), lambda out: out.mT) if transposed else graph.in_onnxruntime()
+    spelled = [
+        node("Concat", "state,x", "padded", axis=2),
+        node("Conv", "padded,weight,bias", "sums", group=channels),
+        node("Sigmoid", "sums", "gate"),
+        node("Mul", "sums,gate", "out"),
+    ]
+    return calls | Graph(spelled, {"x": x, "state": state}, {"out": x}, constants).in_openvino(), expected
+
+
+def _viewed(calls: dict[str, Call], view: Callable[[Any], Any]) -> dict[str, Call]:
+    """Peers whose results are laid out otherwise than ours."""
+    return {name: functools.partial(lambda call: view(call()), call) for name, call in calls.items()}
 
 
 def _packed(lengths: Sequence[int], heads: int, dim: int) -> Contest:
@@ -150,8 +197,16 @@ def _merge(parts: int, heads: int, length: int, dim: int) -> Contest:
     def theirs(outs: Tensor, lses: Tensor) -> Tensor:
         return (outs * (lses - lses.logsumexp(0)).exp()[..., None]).sum(0)
 
-    inputs = _normal("float32", (parts, 1, heads, length, dim), (parts, 1, heads, length))
-    return _against_torch(lambda *both: rowmax.merge_attention(*both)[0], theirs, inputs)
+    outs, lses = _normal("float32", (parts, 1, heads, length, dim), (parts, 1, heads, length))
+    calls, expected = _against_torch(lambda *both: rowmax.merge_attention(*both)[0], theirs, [outs, lses])
+    spelled = [
+        node("Softmax", "lses", "weights", axis=0),
+        node("Mul", "outs,weights", "terms"),
+        node("ReduceSum", "terms,axes", "out", keepdims=0),
+    ]
+    feeds = {"outs": outs, "lses": lses[..., None]}
+    graph = Graph(spelled, feeds, {"out": outs[0]}, {"axes": torch.tensor([0])})
+    return calls | graph.in_onnxruntime() | graph.in_openvino(), expected
 
 
 def _gated_delta(batch: int, length: int, heads: int, dim: int) -> Contest:
@@ -162,7 +217,13 @@ def _gated_delta(batch: int, length: int, heads: int, dim: int) -> Contest:
     calls, expected = _against_torch(
         lambda *_: ops.linear_attention(q, k, v, state=state, decay=decay, beta=beta)[0], theirs, inputs
     )
-    return calls | {"onnxruntime": _onnxruntime_gated_delta(inputs)}, expected
+    names = ("q", "k", "v", "state", "decay", "beta")
+    feeds = {name: x if x is state else x.flatten(2) for name, x in zip(names, inputs, strict=True)}
+    # onnxruntime also has GatedDeltaNet, which is five times slower on a CPU.
+    kind, settings = "com.microsoft.LinearAttention", {"q_num_heads": heads, "kv_num_heads": heads}
+    fused = node(kind, ",".join(names), "out,next_state", **settings)
+    graph = Graph([fused], feeds, {"out": feeds["v"], "next_state": state})
+    return calls | _viewed(graph.in_onnxruntime(), lambda out: out.reshape(v.shape)), expected
 
 
 def _step_in_torch(q: Tensor, k: Tensor, v: Tensor, state: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
@@ -186,24 +247,3 @@ def _chunks_in_torch(q: Tensor, k: Tensor, v: Tensor, state: Tensor, decay: Tens
         outs.append((q @ state * lead + (q @ k.mT * between) @ updates).transpose(1, 2))
         state = state * lead[:, :, -1:] + (k * between[:, :, -1, :, None]).mT @ updates
     return torch.cat(outs, 1)
-
-
-def _onnxruntime_gated_delta(inputs: Sequence[Tensor]) -> Call:
-    names, heads = ("q", "k", "v", "state", "decay", "beta"), inputs[0].shape[2]
-    feeds = {n: (x if n == "state" else x.flatten(2)).numpy() for n, x in zip(names, inputs, strict=True)}
-    results = ["out", "next_state"]
-    node = helper.make_node(
-        "LinearAttention", names, results, domain="com.microsoft", q_num_heads=heads, kv_num_heads=heads
-    )
-    graph = helper.make_graph(
-        [node],
-        "gated_delta",
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, x.shape) for name, x in feeds.items()],
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in results],
-    )
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda: session.run(None, feeds)[0].reshape(inputs[2].shape)
