@@ -144,7 +144,7 @@ def test_a_stored_schedule_that_would_overflow_the_stack_is_not_used(file):
         assert schedule_for(HOST, shape_of(SPEC)) == backend_for(HOST).schedule(shape_of(SPEC))
 
 
-@pytest.mark.parametrize("target", ["cpu:x86-64-v2", "cpu:x86-64-v3", "cpu:znver4", "cpu:neoverse-n1"])
+@pytest.mark.parametrize("target", ["cpu:x86-64-v2", "cpu:x86-64-v3", "cpu:znver4", "cpu:neoverse-v1"])
 @pytest.mark.parametrize("dim", [1, 64, 255, 576])
 @pytest.mark.parametrize("group", [None, 1, 7])
 def test_every_candidate_is_a_valid_schedule(target, dim, group):
@@ -156,9 +156,9 @@ def test_every_candidate_is_a_valid_schedule(target, dim, group):
 
 
 @pytest.mark.quick("37-21")
-@pytest.mark.parametrize(("depth", "width", "lanes"), [(64, 64, 16), (37, 21, HOST.lanes)])
+@pytest.mark.parametrize(("depth", "width", "lanes"), [(64, 64, 16), (37, 21, 8), (37, 21, 4)])
 def test_bf16_in_pairs(depth, width, lanes):
-    """On the dot instruction where this CPU has it, and spelled out in FMAs elsewhere."""
+    """On the dot or the matrix instruction where this CPU has it, and spelled out in FMAs elsewhere."""
     options = {"causal": "bottom_right", "window": (150, 0)}
     schedule = default_schedule(
         ScheduleInputs(*["bfloat16"] * 3, depth, width, 2), lanes, 32, 2, has_bf16_dot=True

@@ -18,6 +18,7 @@ from rowmax.schedule import ScheduleInputs
 from rowmax.target import Target
 from rowmax.testing import reference_attention
 from rowmax_runtime import cpu_features
+from support import arm
 from support.arrays import assert_close
 from support.forms import offsets, pack, to_pages, varlen_reference
 
@@ -94,6 +95,16 @@ class Emulated(Executor):
 
 
 @dataclasses.dataclass(frozen=True)
+class OnArm(Emulated):
+    """Runs an Arm CPU's code under qemu."""
+
+    dtype: str = "float32"
+
+    def call(self, kernel, *operands, **named):
+        return arm.call(self.target, kernel.to_bytes(), *operands, **named)
+
+
+@dataclasses.dataclass(frozen=True)
 class Rescheduled(Executor):
     """Runs on this machine the schedule of a CPU with other registers. LLVM splits or widens the vectors."""
 
@@ -129,6 +140,7 @@ def installed_gpu():
 
 
 EMULATED = ("cuda:sm_80", "rocm:gfx942", "rocm:gfx1100")
+ARM = (arm.GRAVITON_2, arm.GRAVITON_3)
 SCHEDULES = {"avx512-schedule": (16, 32), "neon-schedule": (4, 32)}
 
 
@@ -143,6 +155,9 @@ def executor(name):
     target = Target.parse(name)
     if target.kind != "cpu":
         return Emulated(name)
+    if arm.is_emulated(name):
+        arm.require()
+        return OnArm(name)
     if target.arch != cpu_features.architecture() or cpu_features.missing_features(target.features):
         pytest.skip(f"this machine cannot run code for {name}")
     return Executor(name)

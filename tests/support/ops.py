@@ -6,7 +6,9 @@ import pytest
 from onnx_graphs import session
 
 import rowmax
+from support import arm
 from support.arrays import assert_close
+from support.executors import executor
 
 CUDA, ROCM = "cuda:sm_80", "rocm:gfx942"
 TARGETS = ["cpu", CUDA, ROCM]
@@ -17,11 +19,11 @@ def full(*values):
 
 
 def run(target, operation, arrays, **options):
-    """Call it on the CPU, or emulate its kernel for a GPU. `arrays` go by name, and None is left out."""
+    """Call it on this CPU, or emulate its kernel. `arrays` go by name, and None is left out."""
     arrays = {name: array for name, array in arrays.items() if array is not None}
-    if target.startswith("cpu"):
+    if target.startswith("cpu") and not arm.is_emulated(target):
         return operation(**arrays, **options, target=target)
-    return rowmax.testing.emulate(rowmax.ops.compile(operation, **arrays, **options, target=target), **arrays)
+    return executor(target).call(rowmax.ops.compile(operation, **arrays, **options, target=target), **arrays)
 
 
 def assert_all_close(actual, expected, dtype):

@@ -4,10 +4,10 @@ import numpy as np
 
 from rowmax.api.call import Call, kernel_for
 from rowmax.descriptions.training import Backward, Tangent, differentiable, with_dropout, with_state
-from rowmax.testing import emulate, reference_attention
+from rowmax.testing import reference_attention
 from rowmax.testing.reference_training import reference_gradients, reference_tangents
 from support.arrays import TOLERANCE, assert_close, normal
-from support.executors import call_of
+from support.executors import call_of, executor
 
 
 class Training:
@@ -27,7 +27,7 @@ class Training:
         declaration, given = description.declare(), self.arguments | more
         values = [given[argument.name] for argument in declaration.arguments]
         kernel = kernel_for(Call(description, values), self.target)
-        results = kernel(*values) if self.target.startswith("cpu") else emulate(kernel, *values)
+        results = executor(self.target).call(kernel, *values)
         names = [result.name for result in declaration.results]
         return dict(zip(names, results if len(names) > 1 else [results], strict=True))
 

@@ -35,6 +35,7 @@ SUITES = (
     "models",
     "llm",
     "tuning",
+    "arm_code",
     "gpu_code",
     "gpu_calls",
 )

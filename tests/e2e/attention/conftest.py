@@ -1,5 +1,5 @@
 import pytest
-from support.executors import EMULATED, SCHEDULES, Executor, executor, full
+from support.executors import ARM, EMULATED, SCHEDULES, Executor, executor, full
 
 
 @pytest.fixture(
@@ -7,7 +7,7 @@ from support.executors import EMULATED, SCHEDULES, Executor, executor, full
         "cpu",
         *EMULATED[:2],
         "gpu",
-        *full(*EMULATED[2:], "cuda:sm_90", "cpu:x86-64-v2", "cpu:x86-64-v3", *SCHEDULES),
+        *full(*EMULATED[2:], "cuda:sm_90", "cpu:x86-64-v2", "cpu:x86-64-v3", *SCHEDULES, ARM[1]),
     ]
 )
 def on(request):

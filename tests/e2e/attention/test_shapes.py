@@ -40,7 +40,7 @@ def test_types_groups_and_head_dims(cpu, kind):
     check_every_path(cpu, *kind)
 
 
-@pytest.mark.quick("avx512")
+@pytest.mark.quick("schedule")
 @pytest.mark.parametrize("kind", [("float16", 3, 7, 33), *full(QUICK[0], *QUICK[2:])], ids=str)
 @pytest.mark.parametrize("name", ["cpu:x86-64-v2", "cpu:x86-64-v3", "avx512-schedule", "neon-schedule"])
 def test_other_vector_widths(name, kind):

@@ -8,9 +8,9 @@ from typing import ClassVar
 
 from rowmax.codegen.cpu.attention import schedule as schedules
 from rowmax.codegen.cpu.attention.decode import Decode
+from rowmax.codegen.cpu.attention.instructions import ARM_BF16, X86_BF16, words_of
 from rowmax.codegen.cpu.attention.pointwise import Pointwise
 from rowmax.codegen.cpu.attention.prefill import Prefill
-from rowmax.codegen.cpu.attention.words import Floats, Pairs
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.steps import PointwiseStep
 from rowmax.codegen.walk import Walk
@@ -31,7 +31,7 @@ class CpuBackend:
 
     @property
     def has_bf16_dot(self) -> bool:
-        return "avx512bf16" in self.target.features
+        return not self.target.features.isdisjoint((X86_BF16, ARM_BF16))
 
     @property
     def _cores(self) -> int | None:
@@ -66,8 +66,7 @@ class CpuBackend:
         elif walk.name == "decode":
             Decode(walk, step, emit).run()
         else:
-            words = Pairs(self.has_bf16_dot) if walk.tiling.options.get("pairs") else Floats()
-            Prefill(walk, step, emit, words).run()
+            Prefill(walk, step, emit, words_of(walk.tiling, self.target.features)).run()
 
     def thread(self) -> Value:
         return as_value(0)

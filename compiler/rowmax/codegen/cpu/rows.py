@@ -136,8 +136,8 @@ def fold_unrolled(
     state: Sequence[Value],
     body: Callable[[Value, int, list[Value]], Sequence[Value]],
 ) -> list[Value]:
-    """`body(start, count, state)` in whole steps and then one at a time. `first` is a multiple of `step`."""
-    whole = end // step * step
+    """`body(start, count, state)` in whole steps and then one at a time. `end` is `first` or more."""
+    whole = end - (end - first) % step
     state = loop(first, whole, step, state, lambda start, carried: body(start, step, carried))
     return loop(whole, end, 1, state, lambda start, carried: body(start, 1, carried)) if step > 1 else state
 

@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 from rowmax.codegen import vectors
 from rowmax.codegen.cpu.attention import strips
+from rowmax.codegen.cpu.attention.instructions import words_of
 from rowmax.codegen.cpu.attention.panels import Panel, Span
-from rowmax.codegen.cpu.microkernel import as_rows, outer_product
+from rowmax.codegen.cpu.microkernel import as_rows
 from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks
 from rowmax.ir.control import branch, each, loop, when
 from rowmax.ir.memory import Pointer
@@ -23,7 +24,7 @@ _UNROLL = 8
 
 def _register_tile(tiling: Tiling, width: int) -> tuple[int, int]:
     """Keys, which divide the step that spans are trimmed by, and vectors of columns."""
-    return strips.fastest_tile(tiling, width, (4, 8))
+    return strips.fastest_tile(tiling, width, (4,) if tiling.options.get("neon") else (4, 8))
 
 
 def size(tiling: Tiling, width: int) -> int:
@@ -37,7 +38,7 @@ class CrossedProduct:
 
     def __init__(self, tiling: Tiling, weights: Panel, held: Rows, target: Rows, strip: Pointer) -> None:
         self.weights, self.held, self._target, self._strip = weights, held, target, strip
-        self._lanes, self._width = held.lanes, held.matrix.columns
+        self._lanes, self._width, self._words = held.lanes, held.matrix.columns, words_of(tiling)
         self._keys, self._vectors = _register_tile(tiling, self._width)
 
     def add(self, rows: Value, keys: Value, span: Callable[[Value], Span] | None) -> None:
@@ -76,10 +77,11 @@ class CrossedProduct:
             weights, strip = self.weights.at(row, key), self._strip + row * (count * lanes)
 
             def multiply(start: Integer, size: int, acc: list[Value]) -> list[Value]:
-                for i in (start + offset for offset in range(size)):
-                    values = [(strip + (i * count + n) * lanes).load(lanes) for n in range(count)]
-                    acc = outer_product(acc, [weights + (i + n * pitch) for n in range(self._keys)], values)
-                return acc
+                def values(step: int) -> list[Value]:
+                    return [(strip + ((start + step) * count + n) * lanes).load(lanes) for n in range(count)]
+
+                factors = [(weights + (start + n * pitch)).__add__ for n in range(self._keys)]
+                return self._words.add_along(acc, factors, values, size)
 
             if span is None:
                 return fold_chunks(lanes, _UNROLL, acc, multiply)

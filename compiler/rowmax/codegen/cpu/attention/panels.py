@@ -5,13 +5,13 @@ Q and the scores lie on the stack as [panel][column or key][row]. K is read in p
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from rowmax.codegen import vectors
 from rowmax.codegen.cpu.attention.fetch_queue import Queue
-from rowmax.codegen.cpu.attention.words import Floats
-from rowmax.codegen.cpu.microkernel import outer_product
+from rowmax.codegen.cpu.attention.instructions import words_of
+from rowmax.codegen.cpu.attention.words import Floats, Place
 from rowmax.codegen.cpu.rows import Rows, chunks, fold_chunks, unrolled_chunks
 from rowmax.codegen.cpu.transposes import transpose
 from rowmax.ir.attention import LOWEST
@@ -34,12 +34,14 @@ def height(tiling: Tiling) -> int:
 
 
 def area(tiling: Tiling) -> int:
-    """The most sums of a register tile. Only AVX-512 has 32 registers and needs none for each broadcast."""
-    return 24 if tiling.options["lanes"] == 16 else tiling.options["panel"] * tiling.options["broadcasts"]
+    """The most sums of a register tile. AVX-512 and NEON have 32 registers."""
+    options = tiling.options
+    return 24 if options["lanes"] == 16 or options.get("neon") else options["panel"] * options["broadcasts"]
 
 
 def _words(tiling: Tiling, depth: int) -> int:
-    return -(-depth // (1 + tiling.options.get("pairs", 0)))
+    words = words_of(tiling)
+    return round_up(-(-depth // words.elements), words.steps)
 
 
 def key_pitch(tiling: Tiling, depth: int) -> int:
@@ -91,26 +93,30 @@ class Panels:
         self._q, self.scores = Panel(held, self.height, _words(tiling, self._depth)), scores
         self._pitch = key_pitch(tiling, self._depth)
         self._is_in_place = words.is_in_place(k.matrix)
-        self._area = area(tiling)
+        # On NEON each key holds a register too, and in a longer pass LLVM loads so early that it spills.
+        self._unroll = 4 if tiling.options.get("neon") else 8
+        self._room = area(tiling) - KEY_STEP * tiling.options.get("neon", 0)
 
     def load_queries(self, q: Rows, row: Value, scale: Value) -> None:
         """A vector of rows. Pairs are scaled after the product, since rounding again would cost accuracy."""
         words, rows, target = self._words, [q[row + lane] for lane in range(self._lanes)], self._q.at(row)
         for column, count in chunks(self._depth, self._lanes * words.elements):
             first = column // words.elements
-            columns = transpose([words.along_row(q, row, first, count) for row in rows])
-            for i, value in enumerate(columns[: -(-count // words.elements)]):
+            columns = words.of_steps(transpose([words.along_row(q, row, first, count) for row in rows]))
+            for i, value in enumerate(columns[: round_up(-(-count // words.elements), words.steps)]):
                 (target + (first + i) * self.height).store(value * scale if words.elements == 1 else value)
 
     def load_keys(self, count: Value) -> None:
         words, step = self._words, self._lanes * self._words.elements
         if self._is_in_place:
             return
-        for key in each(0, count):
-            row, target = self._k[key], self._copied + key * self._pitch
+        for key in each(0, count, words.steps):
+            rows, target = [self._k[key + i] for i in range(words.steps)], self._copied + key * self._pitch
             for column, size in unrolled_chunks(self._depth, step, unroll=16):
                 word = column // words.elements
-                (target + word).store(words.along_row(self._k, row, word, size))
+                loaded = [words.along_row(self._k, row, word, size) for row in rows]
+                for i, value in enumerate(words.of_factors(loaded)):
+                    (target + (word + i * self._pitch)).store(value)
 
     def score(
         self, row: Value, end: Value, span: Callable[[Value], Span], scale: Value | None = None
@@ -136,7 +142,7 @@ class Panels:
 
     def _score(self, row: Value, count: int, span: Span, scale: Value | None) -> None:
         lanes, q, scores = self._lanes, self._q.at(row), self.scores.at(row)
-        broadcasts = KEY_STEP if count < self._panel and count * KEY_STEP <= self._area else self._broadcasts
+        broadcasts = KEY_STEP if count < self._panel and count * KEY_STEP <= self._room else self._broadcasts
         for key in each(*span, broadcasts):
             tile, first = self._score_tile(q, count, key, broadcasts), scores + key * self.height
             tile = tile if scale is None else [value * scale for value in tile]
@@ -148,24 +154,28 @@ class Panels:
                     highest.store(maximum(vectors.tree(maximum, tile[j::count]), highest.load(lanes)))
 
     def _score_tile(self, q: Pointer, count: int, key: Value, broadcasts: int) -> list[Value]:
-        lanes, length, unroll = self._lanes, self._q.length, 8 if count == self._panel else 4
+        lanes, length, unroll = self._lanes, self._q.length, self._unroll if count == self._panel else 4
         keys = [self._words_of(key, i) for i in range(broadcasts)]
         fetch = self._queue.take(-(-length // unroll))
+        # The words of a strided row cannot be loaded together.
+        words = Floats() if self._is_in_place and self._k.matrix.column_stride is not None else self._words
 
         def multiply(start: Integer, size: int, acc: list[Value]) -> list[Value]:
             at = q + start * self.height
             fetch(start // unroll)
-            for d in range(size):
-                queries = [(at + (d * self.height + j * lanes)).load(lanes) for j in range(count)]
-                scalars = [word(start + d) for word in keys]
-                acc = outer_product(acc, scalars, queries, self._words.multiply_add)
-            return acc
 
-        return fold_chunks(length, unroll, [vectors.splat(0.0, lanes)] * (broadcasts * count), multiply)
+            def queries(step: int) -> Iterator[Value]:
+                return ((at + (step * self.height + j * lanes)).load(lanes) for j in range(count))
 
-    def _words_of(self, key: Value, offset: int) -> Callable[[Integer], Pointer]:
-        """Where each word of the key `key + offset` is."""
+            return words.add_along(acc, [words_from(start) for words_from in keys], queries, size)
+
+        zeros = [vectors.splat(0.0, lanes)] * (broadcasts * count)
+        return words.sums(fold_chunks(length, unroll, zeros, multiply), count)
+
+    def _words_of(self, key: Value, offset: int) -> Callable[[Integer], Place]:
+        """Where the words of the key `key + offset` are, from some word on."""
         if not self._is_in_place:
-            return (self._copied + key * self._pitch + offset * self._pitch).__add__
-        row = self._k[key + offset]
-        return lambda word: self._k.at(row, word * self._words.elements).as_type("float32")
+            copy = self._copied + key * self._pitch + offset * self._pitch
+            return lambda start: (copy + start).__add__
+        row, elements = self._k[key + offset], self._words.elements
+        return lambda start: lambda step: self._k.at(row, (start + step) * elements).as_type("float32")

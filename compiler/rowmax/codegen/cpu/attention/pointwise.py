@@ -14,11 +14,11 @@ from rowmax.codegen.cpu.attention import crossed, panels, strips
 from rowmax.codegen.cpu.attention.accumulator import Accumulator
 from rowmax.codegen.cpu.attention.crossed import CrossedProduct
 from rowmax.codegen.cpu.attention.fetch_queue import Queue
+from rowmax.codegen.cpu.attention.instructions import words_of
 from rowmax.codegen.cpu.attention.panels import KEY_STEP, Panel, Panels, Span
 from rowmax.codegen.cpu.attention.squares import Squares, add_run, has_squares
 from rowmax.codegen.cpu.attention.strips import Strips
 from rowmax.codegen.cpu.attention.trim import Spans
-from rowmax.codegen.cpu.attention.words import Floats
 from rowmax.codegen.cpu.attention.workgroup import Arrays, Block, Workgroup, arrays_of
 from rowmax.codegen.cpu.functions import decay
 from rowmax.codegen.cpu.rows import clamped, locate
@@ -75,7 +75,7 @@ class Pointwise(Workgroup):
             raise ValueError("a walk on a CPU can store only one term, by its row and its key")
         tiling, room = walk.tiling, arrays(walk.tiling, walk.inputs)
         super().__init__(walk, emit, room)
-        self.pointwise, memory, words = step, self.stack, Floats()
+        self.pointwise, memory, words = step, self.stack, words_of(tiling)
         self.spans = Spans(walk, self.first_row, memory["firsts"], memory["ends"])
         matrices = [*walk.streamed, *(each.target for each in step.crossed)]
         self.streamed = [self.listed(matrix, f"streamed{n}") for n, matrix in enumerate(matrices)]

@@ -19,6 +19,7 @@ from rowmax.codegen.cpu.attention.strips import Strips
 from rowmax.codegen.cpu.attention.trim import Spans
 from rowmax.codegen.cpu.attention.words import Floats, pair_weights
 from rowmax.codegen.cpu.attention.workgroup import Arrays, Block
+from rowmax.codegen.cpu.microkernel import as_rows
 from rowmax.codegen.cpu.rows import clamped, locate
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.matrix import Matrix
@@ -157,7 +158,7 @@ class Prefill(Online):
         if (
             self.softmax.has_mask
         ):  # A tile of the second product may reach into the next vector, and takes its keys.
-            for key in each(padded, panel_end):
+            for key in each(padded, ceil_div(panel_end, _KEYS_AT_ONCE) * _KEYS_AT_ONCE):
                 (scores + key * pitch).store(vectors.splat(0.0, lanes))
         stored = StoredScores(scores, first, end, lanes, pitch, _KEYS_AT_ONCE)
         self.advance(row // lanes, _PanelScores(stored, highest.load(lanes)))
@@ -167,11 +168,14 @@ class Prefill(Online):
                 drop(scores + key * pitch, block.start + key)
 
     def accumulate_all(self, block: Block) -> None:
-        if self.words.elements > 1:  # The softmax has padded the weights with zeros to a whole pair.
+        if self.words.elements > 1:  # The softmax has padded the weights with zeros.
             for row in each(0, self.rows, self.lanes):
-                for key in each(*self.span(block, row), 2):
-                    pair = [self.weight(row, key + i) for i in (0, 1)]
-                    pair[0].store(pair_weights([place.load(self.lanes) for place in pair]))
+                for key in each(*self.span(block, row), 2 * self.words.steps):
+                    places = [self.weight(row, key + i) for i in range(2 * self.words.steps)]
+                    pairs = as_rows([place.load(self.lanes) for place in places], 2)
+                    words = self.words.of_steps([pair_weights(pair) for pair in pairs])
+                    for place, word in zip(places[::2], words, strict=True):
+                        place.store(word)
         self.strips.accumulate(self.rows, block.count, lambda row: self.span(block, row))
 
     def weight(self, row: Value, key: Value) -> Pointer:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from rowmax.codegen.cpu.attention import decode, pointwise, prefill
+from rowmax.codegen.cpu.attention import decode, neon, pointwise, prefill
 from rowmax.codegen.cpu.attention.decode_schedule import decode_tilings
 from rowmax.codegen.cpu.attention.panels import KEY_STEP
 from rowmax.codegen.cpu.attention.strips import FEW_ROWS
@@ -45,6 +45,10 @@ def alternatives(shape: ScheduleInputs, default: Schedule, registers: int) -> li
     return [replace(default, prefill=a or default.prefill, decode=b or default.decode) for a, b in tried]
 
 
+def _is_neon(lanes: int, registers: int) -> bool:
+    return (lanes, registers) == (neon.LANES, 32)
+
+
 def _is_bf16(shape: ScheduleInputs) -> bool:
     return shape.q_dtype == shape.k_dtype == shape.v_dtype == "bfloat16"
 
@@ -56,7 +60,7 @@ def _may_pair(shape: ScheduleInputs) -> bool:
 
 def prefill_tilings(shape: ScheduleInputs, lanes: int, registers: int, pairs: bool) -> Iterator[Tiling]:
     """Those that fit the stack, best first."""
-    tilings = _panel_tilings(lanes, registers, shape.most_rows, pairs)
+    tilings = _panel_tilings(lanes, registers, shape.most_rows, pairs, _is_neon(lanes, registers))
     return _fitting(tilings, lambda t: _prefill_arrays(shape, t), CACHE_LINE * shape.loads)
 
 
@@ -66,7 +70,7 @@ def pointwise_tiling(inputs: WalkInputs, lanes: int, registers: int) -> Tiling:
         t
         for n in (16, 8, 4)
         if n <= lanes
-        for t in _panel_tilings(n, registers, inputs.most_rows, pairs=False)
+        for t in _panel_tilings(n, registers, inputs.most_rows, False, _is_neon(lanes, registers))
     ]
     return next(_fitting(tilings, lambda t: pointwise.arrays(t, inputs), 3 * CACHE_LINE * inputs.loads))
 
@@ -78,19 +82,21 @@ def _fitting(tilings: list[Tiling], arrays: Callable[[Tiling], Arrays], spilled:
     return (tiling for tiling in tilings if _fits(arrays(tiling), reserved * is_possible))
 
 
-def _panel_tilings(lanes: int, registers: int, most_rows: int | None, pairs: bool) -> list[Tiling]:
+def _panel_tilings(
+    lanes: int, registers: int, most_rows: int | None, pairs: bool, is_neon: bool
+) -> list[Tiling]:
     """By their overhead per multiply-add, least first."""
     tiles = [(3, 4), (2, 4), (1, 8)] if registers <= 16 else [(4, 4), (3, 8), (2, 8), (1, 8)]
-    if lanes == 4:  # NEON multiplies by a lane, so each broadcast holds a register, and 3 x 8 would spill.
-        tiles = [tile for tile in tiles if tile != (3, 8)]
+    options = {"lanes": lanes, "pairs": int(pairs)}
+    if is_neon:  # A key holds a register, and two do so together for the matrix instruction.
+        tiles, options["neon"] = [(3, 8) if pairs else (6, 4), (4, 4), (2, 8), (1, 8)], 1
     if most_rows is not None:
         tiles = [tile for tile in tiles if tile[0] * lanes <= round_up(most_rows, lanes)]
     # So few rows wait for memory, and then a short block is fetched closer to its use.
     most_keys = 64 if most_rows is not None and most_rows <= FEW_ROWS else 128
     candidates = [
-        Tiling(rows, keys, panel * lanes, options=options)
+        Tiling(rows, keys, panel * lanes, options={**options, "panel": panel, "broadcasts": broadcasts})
         for panel, broadcasts in tiles
-        for options in [{"lanes": lanes, "panel": panel, "broadcasts": broadcasts, "pairs": int(pairs)}]
         for rows in range(panel * lanes, 193, panel * lanes)
         for keys in range(KEY_STEP, most_keys + 1, KEY_STEP)
     ]
@@ -100,7 +106,9 @@ def _panel_tilings(lanes: int, registers: int, most_rows: int | None, pairs: boo
         # register tile loads its sides for each of its area's multiply-adds.
         panel, broadcasts = tiling.options["panel"], tiling.options["broadcasts"]
         loads = (panel + broadcasts) / (panel * broadcasts)
-        return 5 / tiling.filled_rows(most_rows) + 2.5 / tiling.keys + max(loads - 0.6, 0) / 2
+        # NEON's four pipes need 16 sums in flight, so a tile with no more stalls at every delay.
+        stalls = 0.03 * (is_neon and panel * broadcasts <= 16)
+        return 5 / tiling.filled_rows(most_rows) + 2.5 / tiling.keys + max(loads - 0.6, 0) / 2 + stalls
 
     return sorted(candidates, key=overhead)
 
@@ -123,6 +131,8 @@ def check_schedule(shape: ScheduleInputs, schedule: Schedule) -> None:
     rules = {
         "all sizes are positive integers": all(type(n) is int and n > 0 for n in sizes),
         "pairs are 0, or 1 for bf16": first.options.get("pairs", 0) in (0, int(_is_bf16(shape))),
+        "neon is 0, or 1 with 4 lanes and even broadcasts": first.options.get("neon", 0)
+        in (0, int(first.options["lanes"] == neon.LANES and first.options["broadcasts"] in (2, 4, 8))),
         "a workgroup has one thread": first.threads == second.threads == 1,
     }
     if all(rules.values()):

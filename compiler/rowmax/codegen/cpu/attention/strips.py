@@ -13,8 +13,8 @@ from rowmax.codegen.cpu.attention import panels
 from rowmax.codegen.cpu.attention.accumulator import Accumulator
 from rowmax.codegen.cpu.attention.fetch_queue import Queue
 from rowmax.codegen.cpu.attention.panels import Panel, Span
-from rowmax.codegen.cpu.attention.words import Floats
-from rowmax.codegen.cpu.microkernel import as_rows, outer_product
+from rowmax.codegen.cpu.attention.words import Floats, Place, Vectors
+from rowmax.codegen.cpu.microkernel import as_rows
 from rowmax.codegen.cpu.rows import Rows, chunks, fold_unrolled
 from rowmax.ir.control import each
 from rowmax.ir.memory import Pointer
@@ -27,19 +27,23 @@ FEW_ROWS = 16
 
 
 def register_tile(tiling: Tiling, width: int) -> tuple[int, int]:
-    return fastest_tile(tiling, width, [rows for rows in (4, 6, 8) if panels.height(tiling) % rows == 0])
+    heights = (4, 8, 12) if tiling.options.get("neon") else (4, 6, 8)
+    return fastest_tile(tiling, width, [rows for rows in heights if panels.height(tiling) % rows == 0])
 
 
 def fastest_tile(tiling: Tiling, width: int, heights: Sequence[int]) -> tuple[int, int]:
     """Rows, and vectors of columns: the fastest that the registers hold."""
     lanes = tiling.options["lanes"]
     area, count = panels.area(tiling), -(-width // lanes)
+    # NEON loads four factors at once, and its four pipes each overlap four multiply-adds.
+    per_load, overlap = (4, 16) if tiling.options.get("neon") else (1, 8)
 
     def cost(tile: tuple[int, int]) -> tuple[float, int]:
-        """Per row and key. As many loads as multiply-adds start in a cycle, and eight of those overlap."""
+        """Per row and key. As many loads as multiply-adds start in a cycle."""
         rows, most = tile
-        strips = [min(most, count - first) for first in range(0, count, most)]
-        return sum(max(rows * n, rows + n, 8) + (rows + n) / 8 + (n < most) for n in strips) / rows, rows
+        strips, loads = [min(most, count - first) for first in range(0, count, most)], rows / per_load
+        slots = (max(rows * n, loads + n, overlap) + (loads + n) / 8 + (n < most) for n in strips)
+        return sum(slots) / rows, rows
 
     return min(((rows, n) for rows in heights for n in range(1, max(area // rows, 1) + 1)), key=cost)
 
@@ -69,18 +73,25 @@ class _Strip:
         row = self.memory + word * (len(self.offsets) * self.v.lanes)
         return [row + offset for offset in self.offsets]
 
-    def copy(self, word: Value) -> list[Value]:
-        key, lanes = word * self.words.elements, self.v.lanes
-        values = [
-            self.words.across_rows(self.v, key, self.keys, self.column + i, min(lanes, self.size - i))
-            for i in self.offsets
-        ]
-        for place, value in zip(self._places(word), values, strict=True):
-            place.store(value)
-        return values
+    def _gather(self, word: Value, offset: int) -> Value:
+        key, count = word * self.words.elements, min(self.v.lanes, self.size - offset)
+        return self.words.across_rows(self.v, key, self.keys, self.column + offset, count)
 
-    def load(self, word: Value) -> list[Value]:
-        return [place.load(self.v.lanes) for place in self._places(word)]
+    def copy(self, first: Value) -> Vectors:
+        """Copy the words that one instruction takes."""
+        steps = range(self.words.steps)
+        columns = [self.words.of_steps([self._gather(first + i, at) for i in steps]) for at in self.offsets]
+        for i in steps:
+            for place, column in zip(self._places(first + i), columns, strict=True):
+                place.store(column[i])
+        return lambda step: [column[step] for column in columns]
+
+    def load(self, first: Value) -> Vectors:
+        return lambda step: [place.load(self.v.lanes) for place in self._places(first + step)]
+
+
+def _every(first: Pointer, pitch: int) -> Place:
+    return lambda step: first + step * pitch
 
 
 class Strips:
@@ -102,51 +113,53 @@ class Strips:
 
     def accumulate(self, rows: Value, keys: Value, span: Callable[[Value], Span]) -> None:
         """acc = rescale * acc + P V. `span` gives the keys of a row, as for `Panels.score`."""
-        per_word, height = self._words.elements, self.weights.height
+        per_pass, height = self._words.elements * self._words.steps, self.weights.height
 
-        def words(row: Value) -> Span:
+        def passes(row: Value) -> Span:
             first, end = span(minimum(row + self._rows, rows) - 1)
-            return first // per_word, ceil_div(end, per_word)
+            return first // per_pass, ceil_div(end, per_pass)
 
         for column, count in chunks(self.values.matrix.columns, self._vectors * self.values.lanes):
             strip = _Strip(self.values, self._words, self._copied, keys, column, count)
             # The first tile copies the keys that it uses, in the shadow of its multiply-adds.
             start = as_value(0)
-            first, end = words(start)
+            first, end = passes(start)
             self._tile(strip, strip.copy, self.weights.at(start), start, (first, end), 2)
-            for limits in ((0, first), (end, ceil_div(keys, per_word))):
-                for word in each(*limits):
-                    strip.copy(word)
+            for limits in ((0, first), (end, ceil_div(keys, per_pass))):
+                for number in each(*limits):
+                    strip.copy(number * self._words.steps)
             for panel in each(0, rows, height):
                 weights, done = self.weights.at(panel), select(panel.eq(0), self._rows, 0)
                 for row in each(done, minimum(rows - panel, height), self._rows):
-                    self._tile(strip, strip.load, weights + row, panel + row, words(panel + row), _UNROLL)
+                    self._tile(strip, strip.load, weights + row, panel + row, passes(panel + row), _UNROLL)
 
     def _tile(
         self,
         strip: _Strip,
-        read: Callable[[Value], list[Value]],
+        read: Callable[[Value], Vectors],
         weights: Pointer,
         row: Value,
-        words: Span,
+        passes: Span,
         unroll: int,
     ) -> None:
-        lanes, pitch = self.values.lanes, self.weights.height * self._words.elements
+        """Each pass takes the keys of one instruction."""
+        words, lanes, width = self._words, self.values.lanes, len(strip.offsets)
+        pitch = self.weights.height * words.elements
         fetches = unroll == _UNROLL or self._has_few_rows
-        fetch = self._queue.take((words[1] - words[0]) // unroll if fetches else 0)
+        fetch = self._queue.take((passes[1] - passes[0]) // unroll if fetches else 0)
 
         def multiply(first: Value, count: int, acc: list[Value]) -> list[Value]:
-            start = weights + first * pitch
+            start = weights + first * (words.steps * pitch)
             if fetches and count == unroll:
-                fetch((first - words[0]) // unroll)
-            for i in range(count):
-                scalars = [start + (i * pitch + j) for j in range(self._rows)]
-                acc = outer_product(acc, scalars, read(first + i), self._words.multiply_add)
+                fetch((first - passes[0]) // unroll)
+            for i in range(0, count * words.steps, words.steps):
+                factors = _every(start + i * pitch, pitch)
+                acc = words.add_across(acc, factors, read(first * words.steps + i), words.steps)
             return acc
 
         start = self._acc.at(row, strip.column)
-        zeros = [vectors.splat(0.0, lanes)] * (self._rows * len(strip.offsets))
-        for j, sums in enumerate(as_rows(fold_unrolled(*words, unroll, zeros, multiply), len(strip.offsets))):
+        tile = fold_unrolled(*passes, unroll, [vectors.splat(0.0, lanes)] * (self._rows * width), multiply)
+        for j, sums in enumerate(as_rows(words.sums(tile, width), width)):
             factor = None if self._rescale is None else (self._rescale + row + j).load()
             for offset, value in zip(strip.offsets, sums, strict=True):
                 place = start + (j * self._acc.pitch + offset)
