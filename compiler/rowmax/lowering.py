@@ -16,6 +16,7 @@ from rowmax.ir.module import Module, named, new_module, parse_module, run_native
 from rowmax.ir.screen import as_text, screened
 from rowmax.passes.entries import publish_signature
 from rowmax.passes.launch_plan import launch_plan
+from rowmax.passes.native import add_native_entry
 from rowmax.passes.pipeline import STAGES, Pipeline
 from rowmax.report import Report, report_for
 from rowmax.spec import one_of
@@ -51,6 +52,7 @@ def _finished(what: Description | Mlir, target: Target) -> Iterator[tuple[Module
         signature = publish_signature(module)
         if signature["direct"] and target.arch == "x86_64":
             signature["joins_team"] = True
+            signature["native"] = add_native_entry(module, signature)
         yield module, signature
 
 

@@ -25,6 +25,7 @@ _STACK_BYTES, _IREES_STACK_BYTES = 8 << 20, 128 << 10
 # The HIP driver's own allocator keeps a buffer of every size that it has seen, and waits for ever for one of
 # no bytes. Behind this cache, which has limits, it does neither.
 _HIP_ALLOCATOR = "caching:device_local=64mib;64mib;64"
+_PLACEHOLDER_BYTES = 64
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -137,6 +138,11 @@ class CpuSession(Session):
         threads = threads or default
         super().__init__(program, name, cpu, threads)
         self.cores, self.crew = max(threads, team_size), id(self.device if threads > 1 else self)
+
+    def placeholder(self) -> Any:
+        """A buffer that no kernel touches, but by which IREE orders them."""
+        allocate = self.device.allocator.allocate_buffer
+        return allocate(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, _PLACEHOLDER_BYTES).ref
 
 
 class Pool(Generic[T]):

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowmax_runtime import appends, arguments, devices, interrupts, invocation, memory, team
+from rowmax_runtime import appends, arguments, devices, interrupts, invocation, memory, native, team
 from rowmax_runtime.arrays import Array, address_of, as_numpy, is_torch, new_tensor
 from rowmax_runtime.bindings import rt
 from rowmax_runtime.checks import Check
@@ -26,7 +26,6 @@ from rowmax_runtime.team import Team
 _MAX_PLANS = 512
 # Aligning a result costs a microsecond, which split cache lines cost only in a larger one.
 _ALIGN_FROM_BYTES = 16384
-_PLACEHOLDER_BYTES = 64
 
 
 class Plan(NamedTuple):
@@ -35,12 +34,21 @@ class Plan(NamedTuple):
     sizes: Sizes
     scattered: list[int]  # The arguments to copy, because their last axis is not dense.
     results: list[tuple[Callable[[Shape, Any], Array], Shape, np.dtype[Any]]]
-    table: bytes
+    layout: bytes  # The table with no addresses, and then the dynamic sizes.
     dynamic_sizes: list[int]
     cost: float
     threads: int | None  # 1 for the calling thread, None for the workers.
     idle: bool  # There is nothing to write.
     may_stop: bool  # Ctrl-C may end it early.
+
+
+class Repeatable(NamedTuple):
+    """A call that passed, as far as it holds for other arrays of the same types, shapes and strides."""
+
+    plan: Plan
+    accepted: list[Array]
+    inspected: list[int]  # The arguments that must be converted, or whose contents must be checked.
+    written: tuple[int, ...]  # No other argument may overlap these, nor `out`.
 
 
 Threads = Team | int | None
@@ -55,11 +63,7 @@ class _Session(devices.CpuSession):
         self, program: devices.Program, name: str, threads: Threads, tensors: int, words: int
     ) -> None:
         super().__init__(program, name, *((1, threads.size) if isinstance(threads, Team) else (threads,)))
-        allocate = self.device.allocator.allocate_buffer
-        self.placeholders = [
-            allocate(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, _PLACEHOLDER_BYTES).ref
-            for _ in range(tensors)
-        ]
+        self.placeholders = [self.placeholder() for _ in range(tensors)]
         header = threads if isinstance(threads, Team) else Team(0, 0)
         self.storage = np.array([*header, *[0] * words], np.int64)[len(header) :]
         self.raw = self.storage.data.cast("B")
@@ -69,7 +73,7 @@ class _Session(devices.CpuSession):
         self.plan: Plan | None = None
 
     def adopt(self, plan: Plan) -> None:
-        self.raw[:] = plan.table
+        self.raw[:] = plan.layout[: len(self.raw)]
         self.inputs = rt.VmVariantList(len(self.placeholders) + 1 + len(plan.dynamic_sizes))
         for placeholder in self.placeholders:
             self.inputs.push_ref(placeholder)
@@ -89,24 +93,45 @@ def _is_direct(out: Array, inputs: Sequence[Array]) -> bool:
 class DirectEntry:
     """Calls a kernel's direct function."""
 
-    def __init__(self, program: devices.Program, signature: Signature, checks: Sequence[Check]) -> None:
+    def __init__(
+        self,
+        program: devices.Program,
+        signature: Signature,
+        checks: Sequence[Check],
+        read: Sequence[set[int]],
+    ) -> None:
+        """`read` has the arguments whose contents each check reads."""
         assert signature.direct is not None
         self._signature, self._checks = signature, checks
+        self._read: set[int] = set().union(*read)
         self._plans: OrderedDict[tuple[Shape, ...], Plan] = OrderedDict()
         self._slots, words = [], 0
         for tensor in (*signature.arguments, *signature.results):
             self._slots.append(words)
             words += max(len(tensor.dims), 1)
-        self._pack = struct.Struct(f"{words}q").pack
+        sizes = sum(len(argument.dynamic_axes) for argument in signature.arguments)
+        self._pack = struct.Struct(f"{words + sizes}q").pack
+        self._pack_addresses = struct.Struct(f"{len(self._slots)}Q").pack
         self._session = functools.partial(
             _Session, program, signature.direct, tensors=len(self._slots), words=words
         )
         self._pools: dict[Threads, devices.Pool[_Session]] = {}
-        self._add_pool(1).idle.append(self._session(1))  # So that `load` meets any failure.
+        self._program, self._is_native = program, signature.native and native.IS_CALLABLE
+        self._native_pools: dict[Threads, devices.Pool[native.Session]] = {}
+        first: devices.Pool[Any] = self._add_native_pool(1) or self._add_pool(1)
+        first.idle.append(first.create())  # So that `load` meets any failure.
 
     def _add_pool(self, threads: Threads) -> devices.Pool[_Session]:
         pool = devices.Pool(functools.partial(self._session, threads), threads is None)
         return self._pools.setdefault(threads, pool)
+
+    def _add_native_pool(self, threads: Threads) -> devices.Pool[native.Session] | None:
+        """None if only IREE can make a call on these threads."""
+        if not self._is_native or not (threads == 1 or isinstance(threads, Team)):
+            return None
+        team = threads if isinstance(threads, Team) else None
+        pool = devices.Pool(functools.partial(native.Session, self._program, team))
+        return self._native_pools.setdefault(threads, pool)
 
     def _team(self) -> Team | None:
         count = devices.get_num_threads()
@@ -125,31 +150,38 @@ class DirectEntry:
             return self._run(arrays, self._plan(arrays, None), None, values[0], lend)
         return self._run_in_place(values, arrays, out, lend)
 
-    def plan_for(self, values: Sequence[Any], out: Any) -> tuple[Plan, bool] | None:
-        """For a call that passed: a plan to `launch` on other values of the same types, shapes and strides.
-
-        It comes with whether those must pass `check` first. None if the call copies or writes an argument.
-        """
-        accepted = list(map(arguments.accept, self._signature.arguments, values))
-        target = None if out is None else arguments.writable(out, "out")
-        if self._signature.written or (target is not None and not _is_direct(target, accepted)):
-            return None
+    def repeatable(self, values: Sequence[Any], out: Any) -> Repeatable | None:
+        """For a call that passed. None if it copies an array because of where or how that lies."""
+        signature = self._signature
+        accepted = list(map(arguments.accept, signature.arguments, values))
+        targets = {index: accepted[index] for index in signature.written}
+        if out is not None:
+            targets[len(accepted)] = arguments.writable(out, "out")
+        views = [None if isinstance(value, list) else as_numpy(value, "an argument") for value in values]
+        for index, target in targets.items():
+            if not _is_direct(target, [x for n, x in enumerate(views) if n != index and x is not None]):
+                return None
         used = list(accepted)
-        plan = self._plan(used, target)
+        plan = self._plan(used, targets.get(len(accepted)))
         if any(map(operator.is_not, accepted, used)):
             return None
-        is_converted = any(
-            isinstance(value, list) or address_of(array) != address_of(as_numpy(value, "an argument"))
-            for array, value in zip(accepted, values, strict=True)
+        inspected = [
+            index
+            for index, (array, view) in enumerate(zip(accepted, views, strict=True))
+            if index in self._read or view is None or address_of(array) != address_of(view)
+        ]
+        return (
+            None if targets.keys() & inspected else Repeatable(plan, accepted, inspected, signature.written)
         )
-        return plan, is_converted or bool(self._checks)
 
-    def check(self, plan: Plan, values: Sequence[Any]) -> list[Array]:
-        """Convert and check the contents of values that have the layout of those that `plan` came from."""
-        arrays = list(map(arguments.accept, self._signature.arguments, values))
+    def accept(self, index: int, value: Any) -> Array:
+        """An argument in the type that the kernel takes."""
+        return arguments.accept(self._signature.arguments[index], value)
+
+    def check(self, plan: Plan, arrays: Sequence[Array]) -> None:
+        """Check the contents of accepted arrays that have the shapes of those that `plan` came from."""
         for check in self._checks:
             check(arrays, plan.sizes)
-        return arrays
 
     def _run_in_place(
         self, values: Sequence[Any], arrays: list[Array], out: Any, lend: Lender | None
@@ -209,7 +241,7 @@ class DirectEntry:
         sizes = signature.bind([array.shape for array in arrays])
         table: list[int] = []
         dynamic_sizes, scattered = [], []
-        input_bytes = 0
+        input_bytes = result_bytes = 0
         for index, parameter in enumerate(signature.arguments):
             array = arrays[index]
             shape, strides = array.shape, array.strides
@@ -231,14 +263,14 @@ class DirectEntry:
                 table += (0, *memory.contiguous_strides(shape, dtype.itemsize)[:-1])
             size = math.prod(shape) * dtype.itemsize
             results.append((memory.aligned_empty if size >= _ALIGN_FROM_BYTES else np.empty, shape, dtype))
-            idle = idle and not size
+            idle, result_bytes = idle and not size, result_bytes + size
+        memory.keep_when_freed(result_bytes)
         cost = devices.cost(signature, sizes, input_bytes)
         is_long = devices.deserves_threads(cost) or (cost > team.LEAST_COST and self._team() is not None)
         threads = None if is_long else 1
         may_stop = cost > interrupts.LEAST_COST and not signature.written
-        return Plan(
-            sizes, scattered, results, self._pack(*table), dynamic_sizes, cost, threads, idle, may_stop
-        )
+        layout = self._pack(*table, *dynamic_sizes)
+        return Plan(sizes, scattered, results, layout, dynamic_sizes, cost, threads, idle, may_stop)
 
     def _run(
         self,
@@ -250,8 +282,7 @@ class DirectEntry:
         written: tuple[Sequence[Any], Any] | None = None,
     ) -> list[Any]:
         """The results are torch tensors if `model` is one. `written` is the caller's values and `out`."""
-        for check in self._checks:
-            check(arrays, plan.sizes)
+        self.check(plan, arrays)
         if written:
             arguments.note_writes(self._signature, *written)
         results: list[Any] = [] if out is None else [out]
@@ -259,29 +290,42 @@ class DirectEntry:
         if type(model) is np.ndarray or not is_torch(model):
             for allocate, shape, dtype in plan.results[len(results) :]:
                 results.append(allocate(shape, dtype))
-            self.launch(plan, map(address_of, arrays + results), threads)
+            self.launch(plan, threads, *map(address_of, arrays + results))
             return results
         tensors = [new_tensor(shape, dtype) for _, shape, dtype in plan.results[len(results) :]]
         addresses = [*map(address_of, arrays + results), *[tensor.data_ptr() for tensor in tensors]]
-        self.launch(plan, addresses, threads)
+        self.launch(plan, threads, *addresses)
         return results + tensors
 
-    def launch(self, plan: Plan, addresses: Iterable[int], threads: Threads) -> None:
+    def launch(self, plan: Plan, threads: Threads, *addresses: int) -> None:
         """Run a plan on the arguments and results at these addresses. Nothing is checked."""
         if plan.idle:
             return
         if threads is None and (threads := self._team()) is not None and not team.is_the_callers():
             threads = None if devices.deserves_threads(plan.cost) else 1
-        pool = self._pools.get(threads) or self._add_pool(threads)
-        idle = pool.idle  # This is Pool.run, written out to save two calls.
-        try:
-            session = idle.pop()
-        except IndexError:
-            session = pool.create()
-        if session.plan is not plan:
-            session.adopt(plan)
-        table = session.table
-        for slot, address in zip(self._slots, addresses):  # noqa: B905
-            table[slot] = address
-        invocation.invoke(session, session.inputs, session.outputs, plan.may_stop)
-        idle.append(session)
+        pool = self._native_pools.get(threads) or self._add_native_pool(threads)
+        if pool is not None:
+            idle = pool.idle  # This is Pool.run, written out to save two calls.
+            try:
+                session = idle.pop()
+            except IndexError:
+                session = pool.create()
+            while True:
+                invocation.invoke(session, self._pack_addresses(*addresses), plan.layout, plan.may_stop)
+                is_done = not session.words[0]
+                if is_done or not session.make_room():
+                    break
+            idle.append(session)
+            if is_done:
+                return
+        self._launch_by_iree(plan, threads, addresses)
+
+    def _launch_by_iree(self, plan: Plan, threads: Threads, addresses: Iterable[int]) -> None:
+        def run(session: _Session) -> None:
+            if session.plan is not plan:
+                session.adopt(plan)
+            for slot, address in zip(self._slots, addresses, strict=True):
+                session.table[slot] = address
+            invocation.invoke(session, session.inputs, session.outputs, plan.may_stop)
+
+        (self._pools.get(threads) or self._add_pool(threads)).run(run)

@@ -163,7 +163,8 @@ def _open(
     _require_cpu(target)
     program = devices.Program(contents.vmfb, contents.weights)
     if signature.direct:
-        return DirectEntry(program, signature, guards)
+        read = checks.positions_read(contents.signature.get("checks") or (), signature)
+        return DirectEntry(program, signature, guards, read)
     if not signature.caches:
         return PlainEntry(signature, guards, CpuExecutor(program, signature, most_threads))
     module = CpuExecutor(program, Signature(caches.of_module(contents.signature)), most_threads)

@@ -30,6 +30,10 @@ def memory_file() -> int:
     return _call("memfd_create", ctypes.addressof(name), _CLOSE_ON_EXEC)
 
 
+def allocate_and_free(size: int) -> None:
+    _function("free")(ctypes.c_ssize_t(_function("malloc")(ctypes.c_size_t(size))))
+
+
 def _call(name: str, *words: int) -> int:
     if (result := _function(name)(*map(ctypes.c_ssize_t, words))) == -1:
         raise OSError(code := ctypes.get_errno(), f"{name} failed: {os.strerror(code)}")
@@ -39,5 +43,5 @@ def _call(name: str, *words: int) -> int:
 @functools.cache
 def _function(name: str) -> Any:
     function = getattr(ctypes.CDLL(None, use_errno=True), name)
-    function.restype = ctypes.c_ssize_t if name in ("mmap", "mremap") else ctypes.c_int
+    function.restype = ctypes.c_ssize_t if name in ("mmap", "mremap", "malloc") else ctypes.c_int
     return function

@@ -99,6 +99,7 @@ class Signature:
         self.function: str = text["function"]
         self.direct: str | None = text.get("direct")
         self.joins_team = bool(text.get("joins_team"))
+        self.native = bool(text.get("native"))
         self.arguments = tuple(map(Parameter, text["arguments"]))
         self.results = tuple(map(Parameter, text["results"]))
         self.positions = {argument.name: index for index, argument in enumerate(self.arguments)}

@@ -10,78 +10,49 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, ParamSpec
 
 import numpy as np
 
 from rowmax import forks
 from rowmax.api.call import Call, described, kernel_for, makers, run
 from rowmax.api.mods import TracedMods, with_traced_mods
+from rowmax.api.repeats.launches import launcher
+from rowmax.api.repeats.queued import Queued
+from rowmax.api.repeats.shortcuts import CALLS_PER_SHORTCUT, SCALARS, Recent
+from rowmax.api.repeats.writing import MISS
 from rowmax.errors import ArgumentError
-from rowmax_runtime import arrays, queued
+from rowmax_runtime import arrays
 from rowmax_runtime.arrays import address_of
-from rowmax_runtime.direct import DirectEntry, Lender, Plan
-from rowmax_runtime.libraries import Library
+from rowmax_runtime.direct import Lender
 from rowmax_runtime.memory import ALIGNMENT, LOW_ADDRESSES
 
 P = ParamSpec("P")
 
-_SCALARS = frozenset({type(None), bool, int, float, str})
-
-
-class _Repeat(NamedTuple):
-    entry: DirectEntry
-    plan: Plan
-    order: list[int]
-    """Where each argument of the kernel is among the arrays of the call, which end with the numbers."""
-    numbers: Any
-    is_checked: bool
-    """Whether the contents of some array must be checked or converted each time."""
-    extents: list[tuple[int, int, int]]
-    """With `out`: its place among the arrays and the bytes that it spans, and then those of each input."""
-
-
-class _Queued(NamedTuple):
-    """A repeat on a GPU, where the runtime's call deals with all that depends on addresses and contents."""
-
-    call: queued.Call
-    library: Library
-    order: list[int]
-    """As a `_Repeat`'s, and then the place of any `out`."""
-    numbers: Any
-    numbers_address: int
-
-    @staticmethod
-    def of(entry: queued.QueuedEntry, used: list[Any], order: list[int], numbers: Any) -> _Queued | None:
-        found = entry.find(list(used))
-        kept = found[0].keep(numbers, found[1]) if found and numbers is not None else None
-        if kept:
-            found = entry.find([kept if value is numbers else value for value in used])
-        return found and _Queued(*found[:2], order, kept or numbers, kept.address if kept else 0)
-
-    def launch(self, found: list[Any], addresses: list[int]) -> Any:
-        call, library, order, numbers, address = self
-        found.append(numbers)
-        addresses.append(address)
-        results = call.queue(
-            library, [found[place] for place in order], [addresses[place] for place in order]
-        )
-        return results[0] if len(results) == 1 else tuple(results) or None
+_SEQUENCES = frozenset({list, tuple})
+_NO_ARRAYS = SCALARS | _SEQUENCES
 
 
 class _Layout:
     """The calls that have the same options, and arrays of the same types, shapes and strides."""
 
-    __slots__ = ("calls", "repeat")
+    __slots__ = ("calls", "repeat", "repeats")
 
     def __init__(self) -> None:
-        self.calls = 0
-        self.repeat: _Repeat | _Queued | None = None
+        self.calls = self.repeats = 0
+        self.repeat: Callable[..., Any] | Queued | None = None
 
 
 @functools.lru_cache(maxsize=512)
 def _layout(*fingerprint: Any) -> _Layout:
     return _Layout()
+
+
+def forget_calls() -> None:
+    """Each function describes its next calls anew."""
+    _layout.cache_clear()
+    for recent in Recent.every:
+        recent.clear()
 
 
 def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callable[P, Any]:
@@ -92,6 +63,7 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
 
     name = describe.__name__
     makers[name] = functools.partial(operation, describe)
+    recent = Recent()
 
     def first_time(
         given: tuple[Any, ...], named: dict[str, Any], originals: dict[str, Any]
@@ -124,11 +96,14 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
         if torch and torch.autograd._profiler_enabled():
             with torch.profiler.record_function(f"rowmax::{name}"):
                 return eager(torch, given, originals)
+        for shortcut in recent.shortcuts:
+            if (results := shortcut(given, originals)) is not MISS:
+                return results
         return eager(torch, given, originals)
 
     def eager(torch: Any, given: tuple[Any, ...], originals: dict[str, Any]) -> Any:
         named = with_traced_mods(originals) if originals else originals
-        key: list[Any] = [describe, *named]
+        key: list[Any] = [describe, lend, *named]
         found: list[Any] = []
         addresses: list[int] = []
         is_plain = not (torch and _is_transformed(torch))
@@ -138,24 +113,28 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
             is_plain and _fingerprint((*given, *named.values()) if named else given, key, found, addresses)
         ):
             return first_time(given, named, originals)[1]
-        layout, out = _layout(*key), named.get("out")
-        repeat = layout.repeat
-        if repeat is None or (out is not None and not _is_separate(out, repeat, addresses)):
-            call, results = first_time(given, named, originals)
-            # A cache that grows makes calls that never come again, so the first of a kind is only counted.
-            if layout.calls and layout.calls < 3 and len(set(map(id, found))) < len(found):
+        layout = _layout(*key)
+        if (repeat := layout.repeat) is not None:
+            try:
+                if isinstance(repeat, Queued):
+                    return repeat.launch(found, addresses)
+                results = repeat(*found)
+            except ArgumentError as error:
+                raise explained(error, given, originals) if "outside table" in str(error) else error from None
+            if results is not MISS:
+                if not layout.repeats % CALLS_PER_SHORTCUT:
+                    recent.add(given, named, repeat)
+                layout.repeats += 1
+                return results
+        call, results = first_time(given, named, originals)
+        # A cache that grows makes calls that never come again, so the first of a kind is only counted.
+        if 0 < layout.calls < 3 and repeat is None:
+            if len(set(map(id, found))) < len(found):
                 given, named, found = _unaliased(given, named, found)
-                call, out = describe(*given, **named), named.get("out")
-            if 0 < layout.calls < 3 and repeat is None:
-                layout.repeat = _remember(call, found, out, named.get("target"))
-            layout.calls += 1
-            return results
-        try:
-            if isinstance(repeat, _Queued):
-                return repeat.launch(found, addresses)
-            return _launch(repeat, found, addresses, out, lend)
-        except ArgumentError as error:
-            raise explained(error, given, originals) if "outside table" in str(error) else error from None
+                call = describe(*given, **named)
+            layout.repeat = _remember(call, found, named.get("out"), named.get("target"), lend)
+        layout.calls += 1
+        return results
 
     return public
 
@@ -179,10 +158,10 @@ def _fingerprint(values: Sequence[Any], key: list[Any], found: list[Any], addres
         if kind is np.ndarray:
             key += (value.dtype, value.shape, value.strides)
             address = address_of(value)
-        elif kind in _SCALARS:
+        elif kind in SCALARS:
             key += (kind, value)
             continue
-        elif kind is tuple and _SCALARS.issuperset(kinds := tuple(map(type, value))):
+        elif kind is tuple and SCALARS.issuperset(kinds := tuple(map(type, value))):
             key += (kinds, value)
             continue
         elif kind is TracedMods:
@@ -193,6 +172,11 @@ def _fingerprint(values: Sequence[Any], key: list[Any], found: list[Any], addres
         elif kind is list and {int}.issuperset(map(type, value)):
             key += (list, len(value))
             address = 0
+        elif kind in _SEQUENCES and _NO_ARRAYS.isdisjoint(map(type, value)):
+            key += (kind, len(value), "items")
+            if not _fingerprint(value, key, found, addresses):
+                return False
+            continue
         elif not (address := _add_tensor(value, key)):
             return False
         found.append(value)
@@ -224,13 +208,9 @@ def _unaliased(given: tuple[Any, ...], named: dict[str, Any], found: list[Any]) 
     ids = set(map(id, found))
 
     def view(value: Any) -> Any:
-        return (
-            value[:]
-            if type(value) is list and id(value) in ids
-            else value[...]
-            if id(value) in ids
-            else value
-        )
+        if id(value) in ids:
+            return value[:] if type(value) is list else value[...]
+        return type(value)(map(view, value)) if type(value) in _SEQUENCES else value
 
     given, named = tuple(map(view, given)), {name: view(value) for name, value in named.items()}
     views: list[Any] = []
@@ -238,7 +218,9 @@ def _unaliased(given: tuple[Any, ...], named: dict[str, Any], found: list[Any]) 
     return given, named, views
 
 
-def _remember(call: Call, found: list[Any], out: Any, target: Any) -> _Repeat | _Queued | None:
+def _remember(
+    call: Call, found: list[Any], out: Any, target: Any, lend: Lender | None
+) -> Callable[..., Any] | Queued | None:
     """None unless the kernel takes just the caller's arrays, and can use each where it lies."""
     kernel, values = kernel_for(call, target).loaded, call.values
     numbers = values[-1] if call.numbers else None
@@ -246,56 +228,9 @@ def _remember(call: Call, found: list[Any], out: Any, target: Any) -> _Repeat | 
     used = [*values, *([] if out is None else [out])]
     if set(map(id, used)) | {id(numbers)} != places.keys() or len(places) <= len(found):
         return None
+    order = [places[id(value)] for value in used]
     if kernel.queued and arrays.is_cuda(used[0]):
-        return _Queued.of(kernel.queued, used, [places[id(value)] for value in used], numbers)
-    entry = kernel.direct
-    if entry is None or (planned := entry.plan_for(values, out)) is None:
+        return Queued.of(kernel.queued, used, order, numbers)
+    if kernel.direct is None or (repeatable := kernel.direct.repeatable(values, out)) is None:
         return None
-    plan, is_checked = planned
-    extents = [
-        (places[id(value)], *_span(arrays.as_numpy(value, "out")))
-        for value in ([] if out is None else [out, *values])
-        if type(value) is not list and value is not numbers
-    ]
-    return _Repeat(entry, plan, [places[id(value)] for value in values], numbers, is_checked, extents)
-
-
-def _span(array: Any) -> tuple[int, int]:
-    low, high = np.lib.array_utils.byte_bounds(array)
-    return low - address_of(array), high - address_of(array)
-
-
-def _is_separate(out: Any, repeat: _Repeat | _Queued, addresses: list[int]) -> bool:
-    """Whether `out` can be written while the inputs are read."""
-    if isinstance(repeat, _Queued):
-        return True
-    place, low, high = repeat.extents[0]
-    start, end = addresses[place] + low, addresses[place] + high
-    for place, low, high in repeat.extents[1:]:
-        if addresses[place] + low < end and start < addresses[place] + high:
-            return False
-    return type(out) is not np.ndarray or out.flags.writeable
-
-
-def _launch(repeat: _Repeat, found: list[Any], given: list[int], out: Any, lend: Lender | None) -> Any:
-    entry, plan, order, numbers, is_checked, extents = repeat
-    if numbers is not None:
-        found.append(numbers)
-        given.append(address_of(numbers))
-    if is_checked:
-        accepted = entry.check(plan, [found[place] for place in order])
-        addresses = list(map(address_of, accepted))
-    else:
-        addresses = list(map(given.__getitem__, order))
-    outputs = []
-    if out is not None:
-        arrays.mark_written(out)
-        outputs.append(out)
-        addresses.append(given[extents[0][0]])
-    is_numpy = type(found[order[0]]) is np.ndarray
-    for allocate, shape, dtype in plan.results[len(outputs) :]:
-        output: Any = allocate(shape, dtype) if is_numpy else arrays.new_tensor(shape, dtype)
-        outputs.append(output)
-        addresses.append(address_of(output) if is_numpy else output.data_ptr())
-    entry.launch(plan, addresses, plan.threads if lend is None else lend(plan))
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    return launcher(kernel.direct, repeatable, found, order, numbers, lend)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from rowmax.api.tensors import operators
 from rowmax.torch import checks
+from rowmax_runtime import arrays
 
 _attention = operators.on_torch_threads("attention")
 _weights = operators.on_torch_threads("attention_weights")
@@ -41,6 +43,24 @@ def attend(
     if not (q.numel() and v.shape[3]) and not (out := new_output(q, v, heads_last)).numel():
         return out
     return _run(q, k, v, band, heads_last, options)  # type: ignore[no-any-return]
+
+
+def repeated(q: Tensor, v: Tensor, band: Band, scale: float | None, heads_last: bool) -> Callable[..., Any]:
+    """`attend` for CPU tensors like these, and any mask. It gives [B, H, Lq, Dv] in either layout."""
+    (batch, heads, queries, _), width = q.shape, v.shape[3]
+    strides = (queries * heads * width, width, heads * width, 1)
+    new_out = arrays.strided_maker((batch, heads, queries, width), strides, q.dtype) if heads_last else None
+
+    def again(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Any:
+        options: dict[str, Any] = {"scale": scale}
+        if mask is not None:
+            options["mask"] = mask
+        k, v = _place(q, k, v, band, options)
+        if new_out is not None:
+            options["out"] = new_out()
+        return _attention(q, k, v, **options)
+
+    return again
 
 
 def attend_with(

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import operator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
+from rowmax.api.repeats.shortcuts import CALLS_PER_SHORTCUT, SCALARS, Recent
+from rowmax.api.repeats.writing import MISS
 from rowmax.api.tensors.operators import autocast
 from rowmax.errors import ArgumentError, ArgumentTypeError
 from rowmax.spec import finite
 from rowmax.torch import calls, checks, library
 from rowmax.torch.calls import Band
+
+_recent = Recent()
 
 
 def scaled_dot_product_attention(
@@ -26,6 +35,11 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
+    given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    if not checks.is_observed():
+        for shortcut in _recent.shortcuts:
+            if (result := shortcut(given, {})) is not MISS:
+                return result  # type: ignore[no-any-return]
     q, k, v = checks.inputs(query, key, value)
     scale = finite(scale, "scale") if isinstance(scale, Tensor) else scale
     rank = max(q.ndim, k.ndim, v.ndim)
@@ -63,10 +77,24 @@ def scaled_dot_product_attention(
     elif checks.is_observed(q, k, v, mask):
         out = library.attention(q, k, v, mask, None, None, right, offset, None, scale, None, heads_last)
     else:
-        scale = scale if scale is None else float(scale)
-        out = calls.attend(q, k, v, mask, None, Band(None, right, offset), scale, None, heads_last)
+        scale, band = scale if scale is None else float(scale), Band(None, right, offset)
+        out = calls.attend(q, k, v, mask, None, band, scale, None, heads_last)
+        if all(map(operator.is_, given, (q, k, v, mask))) and SCALARS.issuperset(map(type, given[4:])):
+            _remember(given, band, scale, heads_last)
     out = out.transpose(1, 2) if heads_last else out
     return out if rank == 4 else out.view((*leading, queries, v.shape[-1])[-rank:])
+
+
+def _remember(given: tuple[Any, ...], band: Band, scale: float | None, heads_last: bool) -> None:
+    """Let calls like this one, whose tensors the kernel takes as they are, skip all that led here."""
+    q, k, v = given[:3]
+    if next(_calls(q.shape, k.shape)) % CALLS_PER_SHORTCUT == 1 and q.numel() and v.shape[3]:
+        _recent.add(given, {}, calls.repeated(q, v, band, scale, heads_last))
+
+
+@functools.lru_cache(maxsize=512)
+def _calls(*shapes: torch.Size) -> Iterator[int]:
+    return itertools.count()
 
 
 def _shapes(q: Tensor, k: Tensor, v: Tensor) -> str:

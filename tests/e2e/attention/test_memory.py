@@ -12,6 +12,7 @@ from support.variants import everything
 
 import rowmax
 from rowmax import mods
+from rowmax.api import operation
 from rowmax.testing import reference_attention
 
 LSE = {"return_lse": True}
@@ -85,17 +86,23 @@ def test_out_may_be_a_view_or_an_input(sizes):
 def test_inputs_are_not_copied_and_masks_not_expanded():
     q, k, v = qkv(2, 2, 256, 2048)
     little = 32 * 1024
-    for _ in range(2):  # The second call of a kind loads the kernel for repeats, once.
-        rowmax.attention(q, k, v, **LSE)
+
+    def used(call):
+        """Python compiles the code for a kind of repeat once. After that the call is met as a new one."""
+        for _ in range(3):
+            call()
+        operation.forget_calls()
+        return allocated(call)
+
     for view in ("unaligned", "reversed", "bshd", "sliced", "broadcast-0"):
         views = [VIEWS[view](x) for x in (q, k, v)]
-        assert allocated(lambda views=views: rowmax.attention(*views, **LSE)) < little, view
+        assert used(lambda views=views: rowmax.attention(*views, **LSE)) < little, view
     options = {"kv_lengths": [2048, 5], **LSE}
     for row in (np.zeros(2048, np.float32), np.zeros(512)[:1]):
         for mask in (row, np.broadcast_to(row, (2, 4, 256, 2048))):
-            assert allocated(lambda mask=mask: rowmax.attention(q, k, v, mask=mask, **options)) < little
+            assert used(lambda mask=mask: rowmax.attention(q, k, v, mask=mask, **options)) < little
     pages = to_pages(k, v, [2048, 2048], 16)
-    assert allocated(lambda: [rowmax.paged_attention(q, *pages, [2048, 2048])]) < little
+    assert used(lambda: [rowmax.paged_attention(q, *pages, [2048, 2048])]) < little
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")

@@ -15,7 +15,7 @@ from rowmax.trace.numbers import NUMBERS, OF_OPTIONS
 def kernels(monkeypatch):
     made, make = [], call.Kernel
     call._compiled.cache_clear()
-    operation._layout.cache_clear()
+    operation.forget_calls()
     monkeypatch.setattr(call, "Kernel", lambda *arguments: made.append(arguments) or make(*arguments))
     return made
 

@@ -7,14 +7,15 @@ from support.arrays import assert_close, assert_same, coin, normal, qkv
 from support.forms import pack, to_pages, varlen_reference
 
 import rowmax
-from rowmax.api import attention
+from rowmax.api import attention, operation
+from rowmax.api.repeats import shortcuts
 from rowmax.testing import reference_attention
 
 LSE = {"return_lse": True}
 
 
 def learn(*arrays, **options):
-    for _ in range(3):
+    for _ in range(4):
         rowmax.attention(*arrays, **options)
 
 
@@ -129,3 +130,113 @@ def test_a_packed_batch_is_repeated_with_the_offsets_of_each_call(monkeypatch, k
         assert_close(result, varlen_reference(q, k, v, lengths, lengths))
         if first == 12:
             monkeypatch.delattr(attention, "_described")
+
+
+def tensors(keys, seed=0):
+    return [torch.tensor(x) for x in qkv(2, 1, 3, keys, seed=seed)]
+
+
+def assert_attends(q, k, v):
+    results = rowmax.attention(q, k, v, **LSE)
+    expected = reference_attention(*(x.detach().resolve_neg().numpy() for x in (q, k, v)), **LSE)
+    assert_close(tuple(x.numpy() for x in results), expected)
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_recent_calls_are_not_looked_up(monkeypatch, kind):
+    for keys in (51, 52):
+        learn(*map(kind, qkv(2, 1, 3, keys)), **LSE)
+    monkeypatch.delattr(operation, "_fingerprint")
+    for keys in (51, 52, 51):
+        arrays = qkv(2, 1, 3, keys, seed=keys)
+        results = rowmax.attention(*map(kind, arrays), **LSE)
+        assert_close(tuple(map(np.asarray, results)), reference_attention(*arrays, **LSE))
+
+
+@pytest.mark.parametrize("has_guards", [True, False])
+def test_a_tensor_that_is_only_like_the_last_is_told_apart(monkeypatch, has_guards):
+    monkeypatch.setattr(shortcuts, "_has_guards", lambda: has_guards)
+    operation.forget_calls()
+    q, k, v = tensors(53)
+    learn(q, k, v, **LSE)
+    assert_attends(q._neg_view(), k, v)
+    assert_attends(q, k.transpose(0, 2).contiguous().transpose(0, 2), v)
+    assert_attends(q, k[:, :, :50], v[:, :, :50])
+    with pytest.raises(rowmax.RowmaxError, match="int32"):
+        rowmax.attention(q, k, v.int(), **LSE)
+    freed = torch.stack([k, k])[1]
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(rowmax.RowmaxError, match="freed"):
+        rowmax.attention(q, freed, v, **LSE)
+
+
+def test_a_repeat_notices_each_of_torchs_modes(monkeypatch):
+    q, k, v = tensors(54)
+    parameter = torch.nn.Parameter(q)
+    learn(q, k, v, **LSE)
+    with torch.no_grad():
+        learn(parameter, k, v, **LSE)
+
+    def refuse(*arguments):
+        raise LookupError
+
+    monkeypatch.setattr(attention, "_described", refuse)
+    with pytest.raises(LookupError):
+        rowmax.attention(parameter, k, v, **LSE)
+    for mode in (torch.autocast("cpu"), torch.autograd.forward_ad.dual_level()):
+        with mode, pytest.raises(LookupError):
+            rowmax.attention(q, k, v, **LSE)
+    with pytest.raises(LookupError):
+        torch.vmap(lambda x: rowmax.attention(q, k, v, **LSE))(q)
+    with torch.inference_mode():
+        assert rowmax.attention(q, k, v, **LSE)[0].is_inference()
+    with torch.profiler.profile() as profile:
+        rowmax.attention(q, k, v, **LSE)
+    assert "rowmax::attention" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize(
+    "kind", [list, np.array, torch.tensor, lambda x: np.int32(x[::-1])[::-1], lambda x: _far_apart(x)]
+)
+def test_lengths_that_change_in_place_are_checked_again(kind):
+    arrays, lengths = qkv(2, 1, 3, 55), kind([55, 9])
+    learn(*arrays, kv_lengths=lengths, **LSE)
+    lengths[1] = 56
+    for _ in range(2):
+        with pytest.raises(rowmax.RowmaxError, match=r"kv_lengths\[1\] is 56"):
+            rowmax.attention(*arrays, kv_lengths=lengths, **LSE)
+    lengths[1] = 20
+    expected = reference_attention(*arrays, kv_lengths=[55, 20], **LSE)
+    assert_close(rowmax.attention(*arrays, kv_lengths=lengths, **LSE), expected)
+
+
+def _far_apart(values):
+    return np.repeat(values, 1 << 15)[:: 1 << 15]
+
+
+@pytest.mark.parametrize("axis", [0, 3])
+def test_appends_are_repeated_unless_their_arrays_overlap(monkeypatch, axis):
+    """Along axis 3 the two caches interleave."""
+    both = torch.stack([torch.zeros(1, 2, 9, 8)] * 2, axis)
+    caches, new = both.unbind(axis), torch.tensor(normal((2, 1, 2, 7, 8)))
+    for token in range(7):
+        version = both._version
+        rowmax.append_kv(*caches, *new[:, :, :, token : token + 1], [token])
+        assert both._version > version
+        if token == 3:
+            with pytest.raises(rowmax.RowmaxError, match="share memory"):
+                rowmax.append_kv(caches[0], caches[0], *new[:, :, :, :1], [0])
+            monkeypatch.delattr(operation, "run")
+    with pytest.raises(rowmax.RowmaxError, match="capacity"):
+        rowmax.append_kv(*caches, *new[:, :, :, :1], [9])
+    assert torch.equal(torch.stack(caches)[:, :, :, :7], new)
+    assert not torch.stack(caches)[:, :, :, 7:].any()
+
+
+def test_lists_of_arrays_are_repeated(monkeypatch):
+    for seed in range(4):
+        q, k, v = qkv(2, 1, 3, 56, seed=seed)
+        parts = [rowmax.attention(q, k[:, :, n : n + 28], v[:, :, n : n + 28], **LSE) for n in (0, 28)]
+        assert_close(rowmax.merge_attention(*zip(*parts, strict=True)), reference_attention(q, k, v, **LSE))
+        if seed == 2:
+            monkeypatch.delattr(operation, "run")

@@ -1,13 +1,16 @@
+import functools
 import subprocess
 import sys
 
 import pytest
 import torch
 from support import arrays
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 
 from rowmax import RowmaxError
+from rowmax.torch import checks
 from rowmax.torch import scaled_dot_product_attention as ours
 
 TOLERANCE = {getattr(torch, name): tolerance for name, tolerance in arrays.TOLERANCE.items()}
@@ -189,3 +192,26 @@ def test_the_bare_operator_has_no_backward():
 def test_bad_arguments(call, message):
     with pytest.raises(RowmaxError, match=message):
         call(*qkv())
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
+@pytest.mark.parametrize("heads_last", [False, True])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_repeat_skips_the_checks_unless_something_watches(monkeypatch, heads_last, is_causal):
+    def inputs():
+        q, k, v = (
+            torch.randn(2, 3, length, 8) for length in (5 + heads_last, 11 + is_causal, 11 + is_causal)
+        )
+        return q.transpose(1, 2).contiguous().transpose(1, 2) if heads_last else q, k, v
+
+    first = ours(*inputs(), is_causal=is_causal)
+    ours(*inputs(), is_causal=is_causal)
+    monkeypatch.delattr(checks, "inputs")
+    for _ in range(4):
+        given = inputs()
+        result = ours(*given, is_causal=is_causal)
+        torch.testing.assert_close(result, theirs(*given, is_causal=is_causal))
+        assert result.stride() == first.stride()
+    for watch in (make_fx, lambda function: functools.partial(torch.jit.trace, function, ())):
+        with pytest.raises(AttributeError, match="inputs"):
+            watch(lambda: ours(*given, is_causal=is_causal))()

@@ -26,7 +26,7 @@ def restore_threads():
 @pytest.fixture
 def launches(monkeypatch):
     seen, launch = [], DirectEntry.launch
-    monkeypatch.setattr(DirectEntry, "launch", lambda *given: seen.append(given[-1]) or launch(*given))
+    monkeypatch.setattr(DirectEntry, "launch", lambda *given: seen.append(given[2]) or launch(*given))
     return seen
 
 

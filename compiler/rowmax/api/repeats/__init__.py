@@ -1,0 +1,1 @@
+"""Making a call again, without the work that depends only on its options and on the layout of its arrays."""
