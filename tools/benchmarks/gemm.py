@@ -1,18 +1,16 @@
-"""GEMM+GEMM against the unfused products, and products with packed weights against onnxruntime's."""
+"""GEMM+GEMM against the unfused products, and products with packed weights against the peers'."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-import onnxruntime
 import torch
-from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 import rowmax.ops
-from benchmarks.harness import OURS, Bench, Call, Case, close_to, geometric_mean, lowest
+from benchmarks.graph_peers import Graph, node
+from benchmarks.harness import OURS, Bench, Call, Case, WrongOutputError, close_to, lowest
 from benchmarks.peers import aligned
 from rowmax.builders.linear import linear, pack_weights
 from rowmax.builders.signature import entry
@@ -20,6 +18,8 @@ from rowmax.descriptions.base import Declaration, Operand
 from rowmax.kernel import Kernel
 from rowmax.lowering import built
 from rowmax.target import Target
+
+PLAIN = "rowmax on plain arrays"
 
 # Rows, depth, columns of the intermediate, and width.
 LARGE_INTERMEDIATES = [(4096, 64, 4096, 64), (2048, 32, 2048, 32), (2048, 128, 4096, 128)]
@@ -42,13 +42,15 @@ LAYERS = [
 
 def run(bench: Bench) -> None:
     torch.set_num_threads(bench.threads)
-    large = [case.speedup for shape in LARGE_INTERMEDIATES if (case := _chain(bench, *shape, is_layer=False))]
-    bench.goal("GEMM+GEMM past L2 against the faster unfused peer, worst shape", lowest(large), 1.3)
+    large = [case for shape in LARGE_INTERMEDIATES if (case := _chain(bench, *shape, is_layer=False))]
     layers = [case for shape in FEED_FORWARD if (case := _chain(bench, *shape, is_layer=True))]
-    against_torch = lowest(case.seconds["torch"] / case.seconds[OURS] for case in layers)
-    bench.goal("GEMM+GEMM as a feed-forward layer against torch, worst shape", against_torch, 1.0)
+    speedups = [case.speedup for case in large + layers]
+    bench.goal("GEMM+GEMM past L2 against the fastest peer, worst shape", lowest(speedups[: len(large)]), 1.3)
+    bench.goal("GEMM+GEMM with packed weights against the fastest peer, worst shape", lowest(speedups), 1.0)
+    against_torch = lowest(case.seconds["torch"] / case.seconds[PLAIN] for case in layers)
+    bench.goal("a feed-forward layer on plain arrays against torch, worst shape", against_torch, 1.0)
     packed = [x for depth, width, rows in LAYERS for x in _linear(bench, depth, width, rows)]
-    bench.goal("packed weights against onnxruntime, geometric mean", geometric_mean(packed), 1.0)
+    bench.goal("one product with packed weights against the fastest peer, worst shape", lowest(packed), 1.0)
 
 
 def _normal(rows: int, columns: int, scale: float = 1.0) -> np.ndarray:
@@ -57,16 +59,11 @@ def _normal(rows: int, columns: int, scale: float = 1.0) -> np.ndarray:
     )
 
 
-def _session(nodes: Sequence[NodeProto], weights: dict[str, np.ndarray], threads: int) -> Callable[..., Any]:
-    """A function of the input x. The weights are constants, which onnxruntime packs beforehand."""
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None]) for name in "xy")
-    constants = [numpy_helper.from_array(array, name) for name, array in weights.items()]
-    graph = helper.make_graph(nodes, "peer", [x], [y], constants)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda x: session.run(None, {"x": x})[0]
+def _peers(nodes: Sequence[object], x: np.ndarray, width: int, **weights: np.ndarray) -> dict[str, Call]:
+    """For a graph from x to y. The weights are constants, which the peers pack beforehand."""
+    constants = {name: torch.from_numpy(array) for name, array in weights.items()}
+    graph = Graph(nodes, {"x": torch.from_numpy(x)}, {"y": torch.empty(len(x), width)}, constants)
+    return graph.in_onnxruntime() | graph.in_openvino()
 
 
 def _chain(bench: Bench, rows: int, depth: int, keys: int, width: int, *, is_layer: bool) -> Case | None:
@@ -77,26 +74,25 @@ def _chain(bench: Bench, rows: int, depth: int, keys: int, width: int, *, is_lay
     a, b, c = _normal(rows, depth), _normal(depth, keys, depth**-0.5), _normal(keys, width, keys**-0.5)
     bias = _normal(1, keys)[0]
     ta, tb, tc, tbias = map(torch.from_numpy, (a, b, c, bias))
-    gelu, make = torch.nn.functional.gelu, helper.make_node
+    gelu, last = torch.nn.functional.gelu, node("MatMul", "h,c", "y")
     if is_layer:
-        nodes = [make("Gemm", ["x", "b", "bias"], ["p"]), make("Gelu", ["p"], ["h"])]
-        calls: dict[str, Call] = {
-            OURS: lambda: rowmax.ops.gemm_gemm(a, b, c, lambda x, y: gelu(x + y), operands=(bias,)),
-            "torch": lambda: gelu(torch.addmm(tbias, ta, tb)) @ tc,
-        }
+        ours = functools.partial(rowmax.ops.gemm_gemm, pointwise=lambda x, y: gelu(x + y), operands=(bias,))
+        nodes = [node("Gemm", "x,b,bias", "p"), node("Gelu", "p", "h"), last]
+        peers = {"torch": lambda: gelu(torch.addmm(tbias, ta, tb)) @ tc}
+        peers |= _peers(nodes, a, width, b=b, c=c, bias=bias)
         expected = gelu(ta.double() @ tb.double() + tbias) @ tc.double()
     else:
-        nodes = [make("Gemm", ["x", "b"], ["p"]), make("Relu", ["p"], ["h"])]
-        calls = {
-            OURS: lambda: rowmax.ops.gemm_gemm(a, b, c, lambda x: np.maximum(x, 0)),
-            "torch": lambda: (ta @ tb).relu_() @ tc,
-        }
+        ours = functools.partial(rowmax.ops.gemm_gemm, pointwise=lambda x: np.maximum(x, 0))
+        nodes = [node("Gemm", "x,b", "p"), node("Relu", "p", "h"), last]
+        peers = {"torch": lambda: (ta @ tb).relu_() @ tc} | _peers(nodes, a, width, b=b, c=c)
         expected = (ta.double() @ tb.double()).relu_() @ tc.double()
-    weights = {"b": b, "c": c, **({"bias": bias} if is_layer else {})}
-    calls["ort"] = functools.partial(
-        _session([*nodes, make("MatMul", ["h", "c"], ["y"])], weights, bench.threads), a
+    packed, plain = (
+        functools.partial(ours, a, *weights) for weights in (map(rowmax.ops.PackedWeights, (b, c)), (b, c))
     )
-    case = bench.case(name, calls, check=close_to(expected.numpy(), 2e-5))
+    check = close_to(expected.numpy(), 2e-5)
+    if not check(plain()):
+        raise WrongOutputError(f"{bench.suite}: {name}: rowmax's output on plain arrays is wrong")
+    case = bench.case(name, {OURS: packed, **peers}, check=check, others={PLAIN: plain})
     case.notes["GFLOP/s"] = f"{2 * rows * keys * (depth + width) / case.seconds[OURS] / 1e9:.0f}"
     return case
 
@@ -114,12 +110,12 @@ def _linear(bench: Bench, depth: int, width: int, row_counts: Sequence[int]) -> 
             call.results.append(linear(call["x"], call["packed"], width, target))
 
     ours = Kernel(built(build), target)
-    theirs = _session([helper.make_node("MatMul", ["x", "w"], ["y"])], {"w": weight}, bench.threads)
     speedups = []
     for rows, name in names.items():
         if bench.wants(name):
             x = _normal(rows, depth)
-            calls = {OURS: functools.partial(ours, x, packed), "ort": functools.partial(theirs, x)}
+            calls = _peers([node("MatMul", "x,w", "y")], x, width, w=weight)
+            calls[OURS] = functools.partial(ours, x, packed)
             case = bench.case(name, calls, check=close_to(x.astype(np.float64) @ weight, 2e-5))
             case.notes["GFLOP/s"] = f"{2 * rows * depth * width / case.seconds[OURS] / 1e9:.0f}"
             speedups.append(case.speedup)

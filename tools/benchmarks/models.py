@@ -1,4 +1,4 @@
-"""Whole ONNX models with dynamic shapes, against onnxruntime and against stock IREE."""
+"""Whole ONNX models with dynamic shapes, against onnxruntime, OpenVINO and stock IREE."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import iree.runtime as rt
 import numpy as np
 import onnxruntime
 
+from benchmarks import openvino_peer
 from benchmarks.harness import OURS, Bench, Case, close_to, geometric_mean, lowest
 from benchmarks.peers import aligned
 from models import MODELS, as_near_as, decoder_feeds, image_feeds, model_path, speech_feeds, text_feeds
@@ -24,7 +25,7 @@ from rowmax.onnx import InferenceSession
 from rowmax.target import Target
 from rowmax_runtime import devices
 
-PEER, STOCK = "onnxruntime", "stock IREE"
+PEER, OPTIMISED, STOCK = "onnxruntime", "ort optimised", "stock IREE"
 SENTENCES = [(1, 32), (1, 128), (1, 512), (4, 64), (8, 32), (8, 128), (8, 512)]
 """Batch sizes and lengths."""
 PROMPTS, CACHES = (32, 128, 512), (32, 256, 1000)
@@ -35,11 +36,20 @@ class _Model:
     """The contenders for one model, each made when a case first needs it.
 
     A model that rounds its activations to integers is checked by the `exact` one that it was made from.
+    onnxruntime also runs any `optimised` one, which its own optimizer made of this one.
     """
 
-    def __init__(self, bench: Bench, name: str, *, with_stock: bool = True, exact: str | None = None) -> None:
+    def __init__(
+        self,
+        bench: Bench,
+        name: str,
+        *,
+        with_stock: bool = True,
+        exact: str | None = None,
+        optimised: str | None = None,
+    ) -> None:
         self._bench, self._name, self._with_stock = bench, name, with_stock
-        self._exact = None if exact is None else _Model(bench, exact)
+        self._exact, self._optimised = (None if x is None else _Model(bench, x) for x in (exact, optimised))
 
     @functools.cached_property
     def peer(self) -> Any:
@@ -50,6 +60,13 @@ class _Model:
     @functools.cached_property
     def _ours(self) -> InferenceSession:
         return InferenceSession(model_path(self._name), progress=self._bench.progress)
+
+    @functools.cached_property
+    def _openvino(self) -> Callable[[Feeds], Any] | None:
+        try:
+            return openvino_peer.compiled(model_path(self._name), self._bench.threads)
+        except RuntimeError:  # It lacks some of onnxruntime's own operators.
+            return None
 
     @functools.cached_property
     def _stock(self) -> Callable[[list[Any]], Any] | None:
@@ -68,14 +85,18 @@ class _Model:
             OURS: lambda: self._ours.run(None, feeds)[0],
             PEER: lambda: self.peer.run(None, feeds)[0],
         }
+        if (optimised := self._optimised) is not None:
+            calls[OPTIMISED] = lambda: optimised.peer.run(None, feeds)[0]
+        if self._openvino is not None:
+            calls[openvino_peer.NAME] = functools.partial(self._openvino, feeds)
         if (stock := self._stock if self._with_stock else None) is not None:
             calls[STOCK] = lambda: stock([feeds[entry.name] for entry in self.peer.get_inputs()])
         check = close_to(calls[PEER](), _TOLERANCE)
         if self._exact is not None:
             check = as_near_as(calls[PEER](), self._exact.peer.run(None, feeds)[0])
         case = self._bench.case(name, calls, check=check)
-        if stock is None and self._with_stock:
-            case.notes["did not compile"] = STOCK
+        if missing := {openvino_peer.NAME, *[STOCK] * self._with_stock} - calls.keys():
+            case.notes["did not compile"] = ", ".join(sorted(missing))
         return [case]
 
     def time_opening(self, name: str) -> list[Case]:
@@ -122,7 +143,7 @@ def _next_token_feeds(session: Any, past: int) -> Feeds:
 
 
 def run(bench: Bench) -> None:
-    model, sentences = _Model(bench, "minilm"), []
+    model, sentences = _Model(bench, "minilm", optimised="minilm-optimised"), []
     for batch, length in SENTENCES:
         feeds = text_feeds([length] * batch)
         sentences += model.time(f"MiniLM {batch} x {length}", lambda _, feeds=feeds: feeds)
@@ -143,8 +164,9 @@ def run(bench: Bench) -> None:
 
     bench.goal("against stock IREE, worst case", lowest(_ratios(everything, STOCK)), 1.5)
     bench.goal("opening again against onnxruntime, worst model", lowest(_ratios(opening, PEER)), 1.0)
-    bench.goal("MiniLM against onnxruntime, geometric mean", geometric_mean(_ratios(sentences, PEER)), 1.1)
-    bench.goal("MiniLM against onnxruntime, worst shape", lowest(_ratios(sentences, PEER)), 0.9)
+    speedups = [case.speedup for case in sentences]
+    bench.goal("MiniLM against the fastest peer, geometric mean", geometric_mean(speedups), 1.4)
+    bench.goal("MiniLM against the fastest peer, worst shape", lowest(speedups), 1.0)
     for what, cases, limit in zip(("prefill", "decode"), decoders["SmolLM2"], (1.1, 1.3), strict=True):
         bench.goal(
             f"SmolLM2 {what} against onnxruntime, geometric mean", geometric_mean(_ratios(cases, PEER)), limit
@@ -153,7 +175,7 @@ def run(bench: Bench) -> None:
 
 
 def _converted(bench: Bench) -> None:
-    """Optimised and quantised files, and Whisper's encoder. Both contenders open the same file."""
+    """Optimised and quantised files, and Whisper's encoder. All contenders open the same file."""
     for name, label, exact in (
         ("minilm-int8", "int8 MiniLM", "minilm"),
         ("minilm-optimised", "optimised MiniLM", None),
