@@ -6,23 +6,31 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 from rowmax.builders.signature import sources_of
+from rowmax.descriptions.base import Size
 from rowmax.descriptions.gemm_gemm import GemmGemm, element
 from rowmax.expr.nodes import Expr
 from rowmax.expr.variables import SCORE
 from rowmax.ir import linalg, tensors
+from rowmax.ir.attributes import UNIT, dense_array
+from rowmax.ir.core import producer
 from rowmax.ir.emit import Emitter
-from rowmax.ir.value import Integer, Value, as_value
+from rowmax.ir.value import Integer, Value, as_value, emit
 from rowmax.target import Target
 
 Loops = Sequence[int | None]
 """The loop along each axis of a tensor; None for an axis of size 1 that is broadcast."""
 _Axis = TypeVar("_Axis")
 
+PANELS = "rowmax.panels"
+"""Marks the op that `unpacked` makes."""
+
 
 def build(what: GemmGemm, target: Target, given: Mapping[str, Value]) -> list[Value]:
     a, b, c, *extras = (
         _transpose(given[x.name]) if x.name in what.transposed else given[x.name] for x in what.operands
     )
+    if what.panel_width:
+        b, c = (unpacked(x, operand.shape) for x, operand in zip((b, c), what.operands[1:], strict=False))
     return gemm_gemm(a, b, c, what.pointwise, extras, len(what.results) > 1, sources_of(given))
 
 
@@ -42,9 +50,10 @@ def gemm_gemm(
     Batch axes and operands broadcast along the axes that they lack or whose static size is 1. `sources`
     has the tensors that `pointwise` loads from by name.
     """
-    batch = _broadcast([tensors.sizes(x)[:-2] for x in (a, b)])
-    shape = [*batch, tensors.size(a, len(a.type.shape) - 2), tensors.sizes(b)[-1]]
-    out_shape = [*_broadcast([batch, tensors.sizes(c)[:-2]]), shape[-2], tensors.sizes(c)[-1]]
+    a_sizes, b_sizes, c_sizes = map(_sizes, (a, b, c))
+    batch = _broadcast([a_sizes[:-2], b_sizes[:-2]])
+    shape = [*batch, a_sizes[-2], b_sizes[-1]]
+    out_shape = [*_broadcast([batch, c_sizes[:-2]]), shape[-2], c_sizes[-1]]
     zeros, out_zeros = (tensors.filled(as_value(0.0), sizes) for sizes in (shape, out_shape))
     dtypes = dict.fromkeys(["float32", *[a.dtype] * return_intermediate])
     between, out = [tensors.empty(dtype, shape) for dtype in dtypes], tensors.empty(a.dtype, out_shape)
@@ -67,6 +76,24 @@ def gemm_gemm(
             (result,) = _elementwise([result], [out], lambda total, _: [total.to(a.dtype)])
         results += [result, *[activated[-1]] * return_intermediate]
     return group.results
+
+
+def unpacked(panels: Value, shape: Sequence[Size]) -> Value:
+    """The matrix in `descriptions.panels`' layout. A CPU's kernel reads the panels in its place."""
+    matrix = tensors.empty(panels.dtype, [size for size in shape if isinstance(size, int)])
+    layout = {
+        "outer_dims_perm": dense_array([1, 0]),
+        "inner_dims_pos": dense_array([1]),
+        "static_inner_tiles": dense_array([panels.type.shape[2] or 0]),
+        PANELS: UNIT,
+    }
+    return emit("linalg.unpack", [panels, matrix], matrix.type, layout)
+
+
+def _sizes(matrix: Value) -> list[Integer]:
+    """Asking a transpose for its sizes would keep it alive, and cost the kernel its direct entry."""
+    op = producer(matrix)
+    return tensors.sizes(op.operands[-1] if op and op.name == "linalg.generic" else matrix)
 
 
 def _swapped(axes: Sequence[_Axis]) -> list[_Axis]:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import NDArray
 
 from rowmax.codegen.cpu.matmul.dense import Dense
 from rowmax.codegen.cpu.matmul.linear import Factors, Linear
 from rowmax.codegen.cpu.matmul.products import RegisterTile
+from rowmax.descriptions.panels import to_panels
 from rowmax.expr import nodes as ex
 from rowmax.expr.nodes import Expr, Kind
 from rowmax.expr.positions import unflatten
@@ -27,10 +27,7 @@ Epilogue = Callable[..., Expr]
 
 def pack_weights(weight: NDArray[Any], target: Target) -> NDArray[Any]:
     """[K, N] as the [panels, K, columns] that `linear` reads in order. Zeros pad the last panel."""
-    (depth, width), columns = weight.shape, RegisterTile.of(target).columns
-    if width % columns:
-        weight = np.concatenate([weight, np.zeros((depth, -width % columns), weight.dtype)], axis=1)
-    return np.ascontiguousarray(weight.reshape(depth, -(-width // columns), columns).transpose(1, 0, 2))
+    return to_panels(weight, RegisterTile.of(target).columns)
 
 
 def linear(

@@ -32,6 +32,17 @@ class GemmGemm(Description):
     """How many numbers `pointwise` reads when the kernel runs."""
     transposed: tuple[str, ...]
     """The operands that are passed with their last two axes swapped."""
+    panel_width: int = 0
+    """Unless it is 0, b and c are passed as panels of this many columns, and all their sizes are fixed."""
+
+    def _as_passed(self, operand: Operand) -> Operand:
+        if operand.name in self.transposed:
+            return replace(operand, shape=[*operand.shape[:-2], operand.shape[-1], operand.shape[-2]])
+        if self.panel_width and operand.name in ("b", "c"):
+            rows, columns = operand.shape
+            assert isinstance(columns, int)
+            return replace(operand, shape=[-(-columns // self.panel_width), rows, self.panel_width])
+        return operand
 
     def declare(self) -> Declaration:
         a, _, c, *_ = self.operands
@@ -39,10 +50,7 @@ class GemmGemm(Description):
         both = depth + width if isinstance(depth, int) and isinstance(width, int) else 1
         # With few rows the time goes to reading b and c, as if there were several more.
         work = [*self.results[0][:-2], Dim(str(self.results[0][-2]), plus=8), keys, both]
-        arguments = [
-            replace(x, shape=[*x.shape[:-2], x.shape[-1], x.shape[-2]]) if x.name in self.transposed else x
-            for x in self.operands
-        ]
+        arguments = list(map(self._as_passed, self.operands))
         arguments += [*map(Operand.of, self.tables), *[numbers_operand(self.words)] * bool(self.words)]
         results = [
             Operand(name, a.dtype, x) for name, x in zip(("out", "intermediate"), self.results, strict=False)

@@ -76,6 +76,11 @@ def of_rotary(rotary: Rotary, wanted: tuple[str, ...]) -> Gradients:
 
 def of_gemm_gemm(chain: GemmGemm, wanted: tuple[str, ...]) -> Gradients:
     """Those of a, b and c, and of the operands and the tables that are wanted."""
+    if chain.panel_width:
+        raise ArgumentError(
+            "gemm_gemm has no gradients with packed weights; pass b and c as plain arrays, "
+            "or call under torch.no_grad()"
+        )
     inputs = [element(n, x.dtype) for n, x in enumerate(chain.operands[3:]) if x.name in wanted]
     inputs += [x for x in ex.walk(chain.pointwise) if x.op == "load" and str(x.value) in wanted]
     try:

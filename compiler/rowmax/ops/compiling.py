@@ -9,6 +9,7 @@ from rowmax.api.call import check_arrays, described, kernel_for
 from rowmax.descriptions.derivatives import part_of
 from rowmax.errors import ArgumentTypeError
 from rowmax.kernel import Kernel
+from rowmax.ops.packed_weights import PackedWeights
 from rowmax.target import Target
 
 
@@ -37,6 +38,8 @@ def compile(
             "rowmax.merge_attention (rowmax.compile compiles attention)"
         )
     call = described(operation, *arguments, **options)
+    if any(isinstance(value, PackedWeights) for value in (*arguments, *options.values())):
+        raise ArgumentTypeError("a compiled kernel cannot take packed weights; give it plain arrays")
     description = part_of(call.description, part, wrt)
     if description is call.description:
         return kernel_for(call, target, are_examples=True)

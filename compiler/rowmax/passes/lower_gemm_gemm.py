@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rowmax.builders.gemm_gemm import PANELS
 from rowmax.codegen.backend import backend_for
 from rowmax.codegen.chain import Chain
 from rowmax.codegen.cpu.matmul.chain import ChainKernel
+from rowmax.codegen.cpu.matmul.products import RegisterTile
 from rowmax.expr import nodes as ex
-from rowmax.expr.variables import COLUMN, WEIGHT
+from rowmax.expr.variables import COLUMN, KEY, WEIGHT
 from rowmax.ir import linalg, tensors
 from rowmax.ir.control import when
-from rowmax.ir.core import Op, erase_unused
+from rowmax.ir.core import Op, erase_unused, producer
 from rowmax.ir.emit import Emitter
 from rowmax.ir.module import Module
 from rowmax.ir.value import Value
@@ -69,11 +71,21 @@ class LowerGemmGemm:
             require_all(host, chain.agreements)
             verdict = check(_scores(chain), chain.guarded, self.target)
             if tiling is None:
-                results = ChainKernel(chain, self.target).launch(outputs)
+                results = ChainKernel(chain, self.target, _panels(chain, self.target)).launch(outputs)
             else:
                 results = _launch_on_gpu(chain, tiling, host, outputs)
             verdict.enforce()
             group.replace(*results)
+
+
+def _panels(chain: Chain, target: Target) -> tuple[Value, Value] | None:
+    """Those that b and c are unpacked from, if the target's register tile can read them."""
+    found = []
+    for load, indices in ((chain.b, (COLUMN, KEY)), (chain.c, (KEY, COLUMN))):
+        op = producer(load.value)
+        if op and op.get(PANELS) and load.args == indices:
+            found += [op.operands[0]] * (op.operands[0].type.shape[2] == RegisterTile.of(target).columns)
+    return (found[0], found[1]) if len(found) == 2 else None
 
 
 def _gpu_tiling(chain: Chain, target: Target) -> Tiling:

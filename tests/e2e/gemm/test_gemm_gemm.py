@@ -7,11 +7,12 @@ from support.arrays import assert_close, assert_same, guarded, normal, unaligned
 import rowmax
 import rowmax_runtime
 from rowmax import toolchain
+from rowmax.api.call import kernel_for
 from rowmax.ops import gemm_gemm
 from rowmax.target import Target
 
 # Around a register tile, the few-row path, a workgroup's rows, a block of keys and a split of the keys.
-SIZES = [(1, 1), (1, 1300), (5, 97), (7, 15), (16, 300), (17, 200), (203, 96), (400, 37), (0, 9), (9, 0)]
+SIZES = [(1, 1), (1, 1300), (5, 97), (7, 15), (12, 300), (13, 200), (203, 96), (400, 37), (0, 9), (9, 0)]
 
 
 def relu(x, bias):
@@ -59,6 +60,7 @@ def test_transposed_weights():
     for m, n in [(1, 1300), (3, 43), (40, 211)]:
         a, b, c = matrices(m, n, 301, 263)
         check(a, guarded(b.T).T, guarded(c.T).T)
+    assert kernel_for(gemm_gemm.__wrapped__(a, b.T.copy().T, c.T.copy().T), None).loaded.direct
 
 
 @pytest.mark.full

@@ -1,12 +1,13 @@
 """The matrix product with packed weights that whole models use."""
 
 import math
+import re
 
 import numpy as np
 import pytest
 from support.arrays import assert_close, guarded, normal
 
-from rowmax.builders.gemm_gemm import gemm_gemm
+from rowmax.builders.gemm_gemm import gemm_gemm, unpacked
 from rowmax.builders.linear import linear, pack_weights
 from rowmax.builders.signature import entry
 from rowmax.codegen.cpu.matmul.products import RegisterTile
@@ -75,7 +76,12 @@ def test_operands_that_do_not_fit_are_refused():
 
 
 @pytest.mark.parametrize(
-    "tile", [RegisterTile(6, 4, 16), pytest.param(RegisterTile(6, 2, 4), marks=pytest.mark.full)]
+    "tile",
+    [
+        RegisterTile(6, 4, 16),
+        pytest.param(RegisterTile(5, 4, 4, by_lane=True), marks=pytest.mark.full),
+        pytest.param(RegisterTile(6, 2, 4), marks=pytest.mark.full),
+    ],
 )
 def test_the_register_tiles_of_other_cpus(tile, monkeypatch):
     """LLVM splits or widens the vectors for this machine, so their blocking runs anywhere."""
@@ -89,11 +95,20 @@ def test_the_register_tiles_of_other_cpus(tile, monkeypatch):
         with entry(Declaration(arguments, [Operand("y", "float32", ["rows", 270])])) as call:
             call.results += gemm_gemm(*call.arguments.values())
 
-    chained = Kernel(built(build), CPU)
-    for rows in (3, 200):
+    panels = [guarded(pack_weights(x, CPU)) for x in (weight, up)]
+
+    def build_packed():
+        arguments = [Operand(name, "float32", x.shape) for name, x in zip("bc", panels, strict=True)]
+        arguments.append(Operand("a", "float32", shapes[0]))
+        with entry(Declaration(arguments, [Operand("y", "float32", ["rows", 270])])) as call:
+            call.results += gemm_gemm(call["a"], *map(unpacked, (call["b"], call["c"]), shapes[1:]))
+
+    chained, chained_packed = Kernel(built(build), CPU), Kernel(built(build_packed), CPU)
+    for rows in (1, 3, 4, 14, 192, 200):
         x = normal((rows, 801), seed=2)
         assert_close(packed(x), x.astype(np.float64) @ weight)
         assert_close(chained(*map(guarded, (x, weight, up))), x.astype(np.float64) @ weight @ up)
+        assert_close(chained_packed(*panels, guarded(x)), x.astype(np.float64) @ weight @ up)
 
 
 def test_f32_rows_with_bf16_weights_lose_nothing():
@@ -109,3 +124,18 @@ def test_f32_rows_with_bf16_weights_lose_nothing():
     for rows in (1, 3, 11):
         x = normal((rows, 67))
         assert_close(kernel(x, guarded(packed)), x.astype(np.float64) @ weight.astype(np.float64))
+
+
+@pytest.mark.full
+def test_neons_inner_loop_multiplies_by_lane_and_does_not_spill():
+    target = Target.parse("cpu:neoverse-v1")
+
+    def build():
+        arguments = [Operand("x", "float32", ["rows", 384]), Operand("w", "float32", [4, 384, 16])]
+        with entry(Declaration(arguments, [Operand("y", "float32", ["rows", 64])])) as call:
+            call.results.append(linear(call["x"], call["w"], 64, target))
+
+    blocks = re.split(r"(?m)^\.LBB\w+:", Kernel(built(build), target).assembly())
+    busiest = max(blocks, key=lambda block: block.count("fmla"))
+    assert len(re.findall(r"fmla.*\.s\[\d\]", busiest)) == 5 * 4 * 4
+    assert not re.search(r"\[sp\b", busiest)

@@ -40,9 +40,11 @@ class _Work:
 
 
 class ChainKernel:
-    def __init__(self, chain: Chain, target: Target) -> None:
+    """`panels` are b and c, if they come packed."""
+
+    def __init__(self, chain: Chain, target: Target, panels: tuple[Value, Value] | None = None) -> None:
         self._chain, self._tile, self._cores = chain, RegisterTile.of(target), cores_of(target)
-        self._blocking = Blocking.of(chain, self._tile)
+        self._panels, self._blocking = panels, Blocking.of(chain, self._tile, is_packed=panels is not None)
         self._may_split = self._blocking.is_large
         self._sums_in_output = (
             is_read_in_place(ex.load(chain.output, *chain.output.indices))
@@ -116,7 +118,9 @@ class ChainKernel:
         a, b, c, function = (
             ex.substitute(e, work.batch) for e in (chain.a, chain.b, chain.c, chain.pointwise)
         )
-        steps = Steps(replace(chain, a=a, b=b, c=c, pointwise=function), self._blocking, elements, extras)
+        steps = Steps(
+            replace(chain, a=a, b=b, c=c, pointwise=function), self._blocking, elements, extras, self._panels
+        )
         steps.run(work.keys, lambda place: sums(work.split, place))
         is_last = splits.eq(1)
         if self._may_split:

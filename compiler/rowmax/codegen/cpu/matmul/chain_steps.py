@@ -13,21 +13,24 @@ from rowmax.codegen.cpu.matmul.elements import PLACE, Elements, Formula
 from rowmax.codegen.cpu.matmul.few_rows import multiply_few
 from rowmax.codegen.cpu.matmul.left import Left, is_read_in_place
 from rowmax.codegen.cpu.matmul.products import RegisterTile, RowPointers, Span, shifted, strided
-from rowmax.codegen.cpu.matmul.right import Block, Panels, Right
+from rowmax.codegen.cpu.matmul.right import Block, Packed, Panels, Right
 from rowmax.codegen.cpu.rows import CACHE_LINE
 from rowmax.expr import nodes as ex
 from rowmax.expr.variables import COLUMN, KEY, SCORE
 from rowmax.ir.control import each, when
 from rowmax.ir.emit import Emitter
+from rowmax.ir.launch import Buffer
 from rowmax.ir.memory import stack
 from rowmax.ir.types import round_up
-from rowmax.ir.value import Value, as_value, maximum, minimum, select
+from rowmax.ir.value import Integer, Value, as_value, maximum, minimum, select
 
 _SIDE = 96
 """The side of a packed block. A larger one leaves less of the stack for rows, which share its cost."""
 _WHOLE = 128
 """A depth or a width up to this is not divided."""
-_FEW_ROWS = 16
+_PACKED_SIDE = 192
+"""Of a block of weights that come packed. It stays in L2 while the next one arrives."""
+_FEW_ROWS = 12
 _LARGE = 512
 _LINE = CACHE_LINE // 4
 
@@ -45,29 +48,43 @@ class Blocking:
     """Whether b and c may be so large that, with few rows, the time goes to reading them."""
 
     @classmethod
-    def of(cls, chain: Chain, tile: RegisterTile) -> Self:
+    def of(cls, chain: Chain, tile: RegisterTile, *, is_packed: bool) -> Self:
         depth, width = (max(n.value, 1) if n.op == "const" else _LARGE for n in (chain.depth, chain.width))
-        keys = round_up(_SIDE, tile.columns)
-        span = depth if depth <= _WHOLE else _SIDE
-        columns = round_up(width, tile.columns) if width <= _WHOLE else keys
+        side, whole = (_PACKED_SIDE, _PACKED_SIDE) if is_packed else (_SIDE, _WHOLE)
+        keys = round_up(side, tile.columns)
+        span = depth if depth <= whole else side
+        columns = round_up(width, tile.columns) if width <= whole else keys
         exprs = (chain.a, chain.pointwise, *(r.value for r in (chain.output, *chain.intermediates)))
         tables = 2 + len(chain.intermediates) + sum(node.op == "load" for node in ex.walk(*exprs))
         per_row = 4 * (keys + (0 if is_read_in_place(chain.a) else span)) + 8 * tables
-        rows = (STACK_BYTES - 4 * keys * max(span, columns)) // per_row
+        rows = (STACK_BYTES - (0 if is_packed else 4 * keys * max(span, columns))) // per_row
         return cls(tile, rows - rows % tile.rows, span, keys, columns, depth + width >= _LARGE)
 
 
 class Steps:
-    """`extras` are the place and the value of each intermediate that is a result too."""
+    """`extras` are the place and the value of each intermediate that is a result too.
+
+    `panels` are b and c, if they come packed.
+    """
 
     def __init__(
-        self, chain: Chain, blocking: Blocking, elements: Elements, extras: Sequence[tuple[Formula, Formula]]
+        self,
+        chain: Chain,
+        blocking: Blocking,
+        elements: Elements,
+        extras: Sequence[tuple[Formula, Formula]],
+        panels: tuple[Value, Value] | None,
     ) -> None:
         self._chain, self._blocking, self._elements, self._extras = chain, blocking, elements, extras
         self._depth, self._width = map(Emitter(), (chain.depth, chain.width))
         self._a, self._function = elements.formula(chain.a, COLUMN), elements.formula(chain.pointwise, KEY)
         self._left = Left(elements, chain.a, blocking.depth)
         self._between = stack("float32", blocking.rows * blocking.keys)
+        self._b: Right | Packed
+        self._c: Right | Packed
+        if panels is not None:
+            self._b, self._c = (Packed(blocking.tile, Buffer.of(x)) for x in panels)
+            return
         # Blocks of b and of c take turns in one room.
         sides = (blocking.depth, blocking.keys), (blocking.keys, blocking.columns)
         room = stack("float32", max(Panels.size(blocking.tile, *each_side) for each_side in sides))
@@ -76,40 +93,47 @@ class Steps:
 
     def run(self, keys: Span, sums: RowPointers) -> None:
         """Set each row's sums to its product over these keys."""
-        if not (self._blocking.is_large and self._a.is_dense and self._b.is_dense and self._c.is_dense):
-            self._packed(keys, sums)
-            return
-        is_few = self._elements.count <= _FEW_ROWS
-        with when(is_few):
-            self._unpacked(keys, sums)
-        with when(~is_few):
-            self._packed(keys, sums)
+        size, b, c = self._blocking, self._b, self._c
+        if isinstance(b, Packed) or isinstance(c, Packed):
+            # A lone tile of rows waits for memory, which is faster in long runs.
+            is_lone, depth = self._elements.count <= size.tile.rows, size.depth
+            longest = maximum(self._depth, 1) if is_read_in_place(self._chain.a) else as_value(depth)
+            most_keys = size.rows // size.tile.rows * size.keys
+            self._by_tiles(keys, sums, select(is_lone, longest, depth), select(is_lone, most_keys, size.keys))
+        elif size.is_large and self._a.is_dense and b.is_dense and c.is_dense:
+            is_few = self._elements.count <= _FEW_ROWS
+            with when(is_few):
+                self._unpacked(keys, sums, b, c)
+            with when(~is_few):
+                self._by_tiles(keys, sums, size.depth, size.keys)
+        else:
+            self._by_tiles(keys, sums, size.depth, size.keys)
 
-    def _packed(self, own: Span, sums: RowPointers) -> None:
-        size, b, c, height = self._blocking, self._b, self._c, self._elements.count
+    def _by_tiles(self, own: Span, sums: RowPointers, most_depth: Integer, most_keys: Integer) -> None:
+        most_columns, b, c, height = self._blocking.columns, self._b, self._c, self._elements.count
         depth, width = (Span(as_value(0), count) for count in (self._depth, self._width))
-        between = strided(self._between, size.keys)
-        for keys in _blocks(own, size.keys):
-            for summed in _blocks(depth, size.depth):
-                is_last = summed.start + size.depth >= depth.count
+        between = strided(self._between, most_keys)
+        for keys in _blocks(own, most_keys):
+            for summed in _blocks(depth, most_depth):
+                is_last = summed.start + most_depth >= depth.count
                 following = [
-                    (~is_last, Block(b, _after(summed, depth, size.depth), keys)),
-                    (is_last, Block(c, keys, _block(width.start, width, size.columns))),
+                    (~is_last, Block(b, _after(summed, depth, most_depth), keys)),
+                    (is_last, Block(c, keys, _block(width.start, width, most_columns))),
                 ]
-                is_fresh = None if self._chain.depth.is_const(size.depth) else summed.start.eq(0)
+                is_fresh = None if self._chain.depth.is_const(self._blocking.depth) else summed.start.eq(0)
                 done = functools.partial(self._activate, between, keys, is_last)
                 left = self._left.rows(summed.start, summed.count)
                 Block(b, summed, keys).multiply(height, left, between, is_fresh, following, done)
-            for columns in _blocks(width, size.columns):
-                is_last = columns.start + size.columns >= width.count
+            for columns in _blocks(width, most_columns):
+                is_last = columns.start + most_columns >= width.count
                 following = [
-                    (~is_last, Block(c, keys, _after(columns, width, size.columns))),
-                    (is_last, Block(b, _block(depth.start, depth, size.depth), _after(keys, own, size.keys))),
+                    (~is_last, Block(c, keys, _after(columns, width, most_columns))),
+                    (is_last, Block(b, _block(depth.start, depth, most_depth), _after(keys, own, most_keys))),
                 ]
                 is_fresh, totals = keys.start.eq(own.start), shifted(sums, columns.start)
                 Block(c, keys, columns).multiply(height, between, totals, is_fresh, following)
 
-    def _unpacked(self, own: Span, sums: RowPointers) -> None:
+    def _unpacked(self, own: Span, sums: RowPointers, b: Right, c: Right) -> None:
         height, zero = self._elements.count, as_value(0)
         # Long blocks make long runs of memory.
         size = self._blocking.rows * self._blocking.keys // _FEW_ROWS // _LINE * _LINE
@@ -122,11 +146,9 @@ class Steps:
             return (between(place) + key).load(lanes)
 
         for keys in _blocks(own, size):
-            multiply_few(height, a, self._b, between, Span(zero, self._depth), keys, as_value(True))
+            multiply_few(height, a, b, between, Span(zero, self._depth), keys, as_value(True))
             self._activate(between, keys, as_value(True), Span(zero, height))
-            multiply_few(
-                height, weights, self._c, sums, keys, Span(zero, self._width), keys.start.eq(own.start)
-            )
+            multiply_few(height, weights, c, sums, keys, Span(zero, self._width), keys.start.eq(own.start))
 
     def _activate(self, between: RowPointers, keys: Span, is_complete: Value, rows: Span) -> None:
         if self._chain.pointwise is SCORE and not self._extras:
@@ -143,15 +165,15 @@ class Steps:
                 pointer.store(point.value(self._function))
 
 
-def _block(start: Value, whole: Span, size: int) -> Span:
+def _block(start: Value, whole: Span, size: Integer) -> Span:
     return Span(start, minimum(whole.start + whole.count - start, size))
 
 
-def _after(block: Span, whole: Span, size: int) -> Span:
+def _after(block: Span, whole: Span, size: Integer) -> Span:
     return _block(block.start + size, whole, size)
 
 
-def _blocks(whole: Span, size: int) -> Iterator[Span]:
+def _blocks(whole: Span, size: Integer) -> Iterator[Span]:
     """A loop over at least one block, since even an empty sum must write its zeros."""
     return (
         _block(start, whole, size) for start in each(whole.start, whole.start + maximum(whole.count, 1), size)

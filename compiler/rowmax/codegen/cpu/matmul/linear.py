@@ -87,7 +87,8 @@ class Linear:
     def launch(self, rows: Value, out: Value, indices: Sequence[Expr]) -> Value:
         """Fill `out`, whose element for ROW and COLUMN is at `indices`."""
         tile, most_rows, cores = RegisterTile.of(self.target), self.factors.most_rows, cores_of(self.target)
-        blocks, panels = ceil_div(rows, most_rows), -(-self.width // tile.columns)
+        # A block is whole tiles of rows.
+        blocks, panels = ceil_div(rows, most_rows - most_rows % tile.rows), -(-self.width // tile.columns)
         if panels % cores and panels < _EVEN_PANELS * cores:
             # Too few panels to share evenly, so the cores share the rows, if each gets a few tiles.
             blocks = select(rows >= 2 * tile.rows * cores, ceil_div(blocks, cores) * cores, blocks)

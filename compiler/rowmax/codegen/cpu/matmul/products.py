@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from rowmax.codegen.cpu.microkernel import as_rows, outer_product
+from rowmax.codegen.cpu.microkernel import as_rows
+from rowmax.codegen.cpu.rows import CACHE_LINE
 from rowmax.codegen.vectors import tree
-from rowmax.ir.control import branch, each, loop
+from rowmax.descriptions.panels import panel_width
+from rowmax.ir.control import branch, each, loop, when
 from rowmax.ir.memory import Pointer
 from rowmax.ir.types import itemsize, vector
 from rowmax.ir.value import Integer, Value, as_value, ceil_div, constant, fma, minimum, select, shuffle
@@ -33,6 +35,18 @@ class Ahead:
     address: Value
     step: Value
 
+    def fetch(self, address: Value, steps: int) -> Value:
+        """Ask for what some steps cover from `address` on, and give the address after it.
+
+        A request takes a load's slot, so at a slow pace one does for all, and the hardware brings the rest.
+        """
+        Pointer.at(address, "int8").prefetch()
+        if steps > 1:
+            with when(self.step > CACHE_LINE // 2):
+                for number in range(1, steps):
+                    Pointer.at(address + self.step * number, "int8").prefetch()
+        return address + self.step * steps
+
 
 @dataclass(frozen=True)
 class RegisterTile:
@@ -42,11 +56,17 @@ class RegisterTile:
     vectors: int
     lanes: int
     multiply_add: Callable[[Value, Value, Value], Value] = fma
+    by_lane: bool = False
+    """Whether a multiply-add can take one lane of a register, so that one load serves several steps."""
 
     @classmethod
     def of(cls, target: Target) -> Self:
+        vectors = panel_width(target) // target.lanes
+        if target.arch == "aarch64":
+            # Each row also holds a vector of the left side, and a sixth would leave too few registers.
+            return cls(5, vectors, target.lanes, by_lane=True)
         # More rows would need more address registers than x86 has.
-        return cls(6, target.registers // 8, target.lanes)
+        return cls(6, vectors, target.lanes)
 
     @property
     def columns(self) -> int:
@@ -109,33 +129,48 @@ class RegisterTile:
 
         def steps(offsets: Sequence[Integer]) -> Callable[[Value, list[Value]], list[Value]]:
             def body(start: Value, state: list[Value]) -> list[Value]:
-                parts, rows = as_rows(state, area), [row + start for row in left]
+                wanted, *sums = state
+                if ahead and not is_streaming:
+                    wanted = ahead.fetch(wanted, len(offsets))
+                parts, rows = as_rows(sums, area), [row + start for row in left]
+                factors = self._factors(rows, offsets)
                 for number, k in enumerate(offsets):
-                    if ahead and not is_streaming:
-                        Pointer.at(ahead.address + (start + k) * ahead.step, "int8").prefetch()
-                    right = panel + start * self.columns + k * self.columns
-                    vectors = self._load(right)
-                    parts[number % sets] = outer_product(
-                        parts[number % sets], [row + k for row in rows], vectors, self.multiply_add
-                    )
-                return [value for part in parts for value in part]
+                    vectors = self._load(panel + start * self.columns + k * self.columns)
+                    parts[number % sets] = [
+                        self.multiply_add(factor, right, old)
+                        for factor, olds in zip(
+                            factors(number), as_rows(parts[number % sets], self.vectors), strict=True
+                        )
+                        for right, old in zip(vectors, olds, strict=True)
+                    ]
+                return [wanted, *(value for part in parts for value in part)]
 
             return body
 
-        state = [constant(0, vector(sum_type(panel.dtype), self.lanes))] * (sets * area)
+        zero = constant(0, vector(sum_type(panel.dtype), self.lanes))
+        state = [ahead.address if ahead else as_value(0), *[zero] * (sets * area)]
         if is_streaming:
             unroll, part = _UNROLL, depth // _UNROLL
             state = loop(0, part, 1, state, steps([n * part for n in range(unroll)]))
         else:
-            unroll = _UNROLL if len(left) == self.rows else 2
+            unroll = _UNROLL if self.by_lane or len(left) >= self.rows - 1 else 2
             state = loop(0, depth - depth % unroll, unroll, state, steps(range(unroll)))
-        state = loop(depth - depth % unroll, depth, 1, state, steps([0]))
+        _, *state = loop(depth - depth % unroll, depth, 1, state, steps([0]))
         totals = [tree(Value.__add__, state[place::area]) for place in range(area)]
         if panel.dtype != "bfloat16":
             return totals
         picks = [lane // 2 + lane % 2 * self.lanes for lane in range(2 * self.lanes)]
         halves = picks[: self.lanes], picks[self.lanes :]
         return [shuffle(even, odd, half) for even, odd in as_rows(totals, 2) for half in halves]
+
+    def _factors(
+        self, rows: Sequence[Pointer], offsets: Sequence[Integer]
+    ) -> Callable[[int], Iterator[Value]]:
+        """Each row's element at one of the offsets, in every lane. It comes late, to spare registers."""
+        if self.by_lane and offsets == range(self.lanes):
+            held = [row.load(self.lanes) for row in rows]
+            return lambda number: (shuffle(x, x, [number] * self.lanes) for x in held)
+        return lambda number: ((row + offsets[number]).load().splat(self.lanes) for row in rows)
 
     def _load(self, row: Pointer) -> list[Value]:
         """A row of a panel. bf16 comes as its even and its odd columns, which widen without a shuffle."""
@@ -155,7 +190,7 @@ def sum_type(dtype: str) -> str:
     return "float32" if "float" in dtype else "int32"
 
 
-def strided(start: Pointer, stride: int) -> RowPointers:
+def strided(start: Pointer, stride: Integer) -> RowPointers:
     return lambda place: start + place * stride
 
 

@@ -1,4 +1,4 @@
-"""The right side of a matrix product, packed into panels on the stack one block at a time."""
+"""The right side of a matrix product, in panels: packed beforehand, or on the stack a block at a time."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rowmax.codegen.cpu.matmul.elements import Elements
-from rowmax.codegen.cpu.matmul.products import RegisterTile, RowPointers, Span, shifted
+from rowmax.codegen.cpu.matmul.products import Ahead, RegisterTile, RowPointers, Span, shifted
 from rowmax.codegen.cpu.rows import CACHE_LINE
 from rowmax.codegen.cpu.transposes import transpose
 from rowmax.codegen.vectors import splat
 from rowmax.expr.nodes import Expr
 from rowmax.ir.control import each, when
+from rowmax.ir.launch import Buffer
 from rowmax.ir.memory import Pointer
 from rowmax.ir.types import itemsize
-from rowmax.ir.value import Integer, Value, ceil_div
+from rowmax.ir.value import Integer, Value, as_value, ceil_div, select
 
 
 class Panels:
@@ -39,6 +40,7 @@ class Right:
 
     def __init__(self, elements: Elements, element: Expr, down: Expr, across: Expr, panels: Panels) -> None:
         self.elements, self.panels, self._down, self._across = elements, panels, down, across
+        self.tile = panels.tile
         self._by_rows, self._by_columns = (elements.formula(element, along) for along in (across, down))
         self.is_transposed = self._by_columns.is_dense
         self.is_dense = self.is_transposed or self._by_rows.is_dense
@@ -103,10 +105,27 @@ class Right:
 
 
 @dataclass(frozen=True)
-class Block:
-    """As much of a right side as its panels hold."""
+class Packed:
+    """A matrix that comes as [panels, rows, columns], and is read where it lies."""
 
-    matrix: Right
+    tile: RegisterTile
+    buffer: Buffer
+
+    def address(self, row: Value, column: Value) -> Value:
+        return self.buffer.address_of(column // self.tile.columns, row)
+
+
+Following = Sequence[tuple[Value, "Block"]]
+"""The blocks that may come next, each with its condition."""
+_Visit = Callable[[Value, Value], tuple[Pointer, Ahead | None]]
+"""For the numbers of a tile of rows and of a panel: where that panel is, and what to ask for meanwhile."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Part of a right side. Unless that comes packed, it is no more than the panels on the stack hold."""
+
+    matrix: Right | Packed
     rows: Span
     columns: Span
 
@@ -116,30 +135,51 @@ class Block:
         left: RowPointers,
         sums: RowPointers,
         is_fresh: Value | None,
-        following: Sequence[tuple[Value, Block]],
+        following: Following,
         done: Callable[[Span], None] | None = None,
     ) -> None:
-        """Pack the block and multiply `height` rows by it, as `RegisterTile.multiply` does.
+        """Multiply `height` rows by the block, as `RegisterTile.multiply` does.
 
-        Meanwhile, ask for the one of `following` whose condition holds. `done` gets each tile of rows.
+        Meanwhile, ask for the block that follows. `done` gets each tile of rows.
         """
-        self.matrix.pack(self.rows, self.columns)
-        panels, tile = self.matrix.panels, self.matrix.panels.tile
-        count = ceil_div(self.columns.count, tile.columns)
-        parts = ceil_div(height, tile.rows) * count
+        matrix, tile = self.matrix, self.matrix.tile
+        count, tiles = ceil_div(self.columns.count, tile.columns), ceil_div(height, tile.rows)
+        if isinstance(matrix, Packed):
+            visit = self._in_place(matrix, following, tiles)
+        else:
+            visit = self._on_stack(matrix, following, tiles, count)
         for number, rows in tile.cover(height):
             for panel in each(0, count):
-                for condition, block in following:
-                    with when(condition):
-                        block.matrix.prefetch(block.rows, block.columns, number * count + panel, parts)
-                column = panel * tile.columns
-                tile.multiply(
-                    left,
-                    panels.at(0, column),
-                    self.rows.count,
-                    shifted(sums, column),
-                    rows,
-                    is_fresh=is_fresh,
-                )
+                at, ahead = visit(number, panel)
+                totals = shifted(sums, panel * tile.columns)
+                tile.multiply(left, at, self.rows.count, totals, rows, is_fresh=is_fresh, ahead=ahead)
             if done:
                 done(rows)
+
+    def _on_stack(self, matrix: Right, following: Following, tiles: Value, count: Value) -> _Visit:
+        matrix.pack(self.rows, self.columns)
+
+        def visit(number: Value, panel: Value) -> tuple[Pointer, None]:
+            for condition, block in following:
+                assert isinstance(block.matrix, Right)
+                with when(condition):
+                    block.matrix.prefetch(block.rows, block.columns, number * count + panel, tiles * count)
+            return matrix.panels.at(0, panel * matrix.tile.columns), None
+
+        return visit
+
+    def _in_place(self, matrix: Packed, following: Following, tiles: Value) -> _Visit:
+        """Each tile of rows asks for its share of the next block, and a lone one for its next panel."""
+        dtype, stride = matrix.buffer.dtype, matrix.buffer.strides[0]
+        start = matrix.address(self.rows.start, self.columns.start)
+        pace = ceil_div(as_value(matrix.tile.columns * itemsize(dtype)), tiles)
+        wanted, apart = start + stride, stride
+        for condition, block in following:
+            assert isinstance(block.matrix, Packed)
+            is_next = condition & (tiles > 1)
+            wanted = select(is_next, block.matrix.address(block.rows.start, block.columns.start), wanted)
+            apart = select(is_next, block.matrix.buffer.strides[0], apart)
+        return lambda number, panel: (
+            Pointer.at(start + panel * stride, dtype),
+            Ahead(wanted + panel * apart + number * pace * self.rows.count, pace),
+        )
