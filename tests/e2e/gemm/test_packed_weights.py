@@ -36,6 +36,7 @@ A, PB, PC = normal((5, 20)), PackedWeights(B), PackedWeights(C)
         (203, 450, 5, "bfloat16"),
         pytest.param(192, 9001, 384, "float32", marks=full),
         pytest.param(768, 3072, 768, "float32", marks=full),
+        pytest.param(512, 64, 512, "float32", marks=full),
         pytest.param(1, 1, 1, "float32", marks=full),
         pytest.param(385, 777, 401, "float16", marks=full),
     ],

@@ -77,7 +77,8 @@ class ChainKernel:
             ]
             scratch.append(tensors.empty("float32", shape))
         if self._may_split:
-            scratch.append(counters.zeros(select(splits > 1, batches * blocks, 0)))
+            # With fixed sizes the count is known while compiling, and IREE crashes on a fill of nothing.
+            scratch.append(counters.zeros(maximum(select(splits > 1, batches * blocks, 0), 1)))
         with launch("gemm_gemm", batches * blocks * splits, [*outputs, *scratch]) as kernel:
             block, split = kernel.workgroup // splits, kernel.workgroup % splits
             number, batch = block // blocks, {}
