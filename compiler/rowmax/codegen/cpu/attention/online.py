@@ -141,11 +141,14 @@ class Online(Workgroup):
         emit.hoist([self.softmax.retained], [KEY])
         return lambda at, key: at.store(self.softmax.dropped(emit.child({KEY: key}), at.load(self.lanes)))
 
+    def rescale(self, row: Value) -> None:
+        self.acc.scale(row, self.of_row("rescale", row))
+
     def accumulate(self, block: Block) -> None:
         v = self.v
         for row in self.multiply_kept(
             block, lambda: self.are_finite(v, block.count), lambda: self.accumulate_all(block)
         ):
-            self.acc.scale(row, self.of_row("rescale", row))
+            self.rescale(row)
             for key in self.kept_keys(block, row):
                 self.acc.add(row, self.weight(row, key).load() * (1 / self.v_factor), v, v[key])

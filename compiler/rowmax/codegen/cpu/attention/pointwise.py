@@ -31,7 +31,7 @@ from rowmax.expr.nodes import Expr
 from rowmax.expr.variables import PRODUCTS, TOTAL, WEIGHT
 from rowmax.ir.control import each, loop, when
 from rowmax.ir.types import round_up
-from rowmax.ir.value import Value, ceil_div, integers, minimum, select
+from rowmax.ir.value import Value, as_value, ceil_div, integers, minimum, select
 from rowmax.schedule import Tiling, WalkInputs
 
 _KEYS_AT_ONCE = 4
@@ -149,7 +149,7 @@ class Pointwise(Workgroup):
 
     def _sum(self, block: Block, product: Strips, acc: Accumulator) -> None:
         def at_once() -> None:
-            product.accumulate(self.rows, block.count, functools.partial(self.span, block))
+            product.accumulate(self.rows, block.count, functools.partial(self.span, block), as_value(False))
 
         v = product.values
         for row in self.multiply_kept(block, lambda: self.are_finite(v, block.count), at_once):

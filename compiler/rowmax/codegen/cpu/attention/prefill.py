@@ -35,8 +35,6 @@ from rowmax.ir.types import round_up
 from rowmax.ir.value import Value, as_value, ceil_div, maximum, minimum, select
 from rowmax.schedule import Tiling
 
-_KEYS_AT_ONCE = 4
-
 
 def arrays(tiling: Tiling, depth: int, width: int, copies_keys: bool) -> Arrays:
     """Copies of K and of V take turns in one array."""
@@ -82,6 +80,8 @@ class Prefill(Online):
         self.panels = Panels(tiling, self.k, words, queue, memory["q"], scores, copied, memory["highest"])
         self.strips = Strips(tiling, self.v, words, queue, scores, self.acc, copied, memory["rescale"])
         self.scale = emit(self.product.scale)
+        # The exponentials of more would spill from 16 registers. It is also the most that one product takes.
+        self.keys_at_once = 4 if panels.area(tiling) > 16 else 2
 
     def begin(self) -> None:
         locate(
@@ -90,13 +90,23 @@ class Prefill(Online):
         self.stack["is_first"].store(as_value(1))
         for vector in each(0, ceil_div(self.rows, self.lanes)):
             self.reset(vector)
-        for row in each(0, self.rows):
+
+    def _is_first(self) -> Value:
+        """Whether no block has ended. The first one stores its sums, so the accumulator starts unset."""
+        return self.stack["is_first"].load().ne(0)
+
+    def rescale(self, row: Value) -> None:
+        with when(self._is_first()):
+            self.acc.clear(row)
+        super().rescale(row)
+
+    def end(self) -> None:
+        for row in each(0, select(self._is_first(), self.rows, 0)):
             self.acc.clear(row)
 
     def step(self, block: Block) -> None:
         padded, height = ceil_div(block.count, KEY_STEP) * KEY_STEP, self.panels.height
-        is_first = self.stack["is_first"].load().ne(0)
-        self.stack["is_first"].store(as_value(0))
+        is_first = self._is_first()
         locate(block.emit, KEY, block.start, block.count, padded, self.k, self.v)
         self._fill_queue(block, is_first)
         self.panels.load_keys(padded)
@@ -112,6 +122,7 @@ class Prefill(Online):
             for row in each(panel, end, self.lanes):
                 self._softmax_step(block, row, self.span(block, end - 1)[1])
         self.accumulate(block)
+        self.stack["is_first"].store(as_value(0))
 
     def _fill_queue(self, block: Block, is_first: Value) -> None:
         """With what will be read next, in that order."""
@@ -138,7 +149,7 @@ class Prefill(Online):
 
     def _softmax_step(self, block: Block, row: Value, panel_end: Value) -> None:
         (first, end), scores, pitch = self.span(block, row), self.panels.scores.at(row), self.panels.height
-        lanes, highest = self.lanes, self.stack["highest"] + row
+        lanes, at_once, highest = self.lanes, self.keys_at_once, self.stack["highest"] + row
 
         def at_rows() -> KernelEmitter:
             return block.emit.child(
@@ -152,15 +163,14 @@ class Prefill(Online):
                 return [maximum(modify(scores + key * pitch, block.start + key), state[0])]
 
             highest.store(loop(first, end, 1, [vectors.splat(LOWEST, lanes)], step)[0])
-        padded = ceil_div(end, _KEYS_AT_ONCE) * _KEYS_AT_ONCE
+        padded = ceil_div(end, at_once) * at_once
         for key in each(end, padded):
             (scores + key * pitch).store(vectors.splat(-math.inf, lanes))
-        if (
-            self.softmax.has_mask
-        ):  # A tile of the second product may reach into the next vector, and takes its keys.
-            for key in each(padded, ceil_div(panel_end, _KEYS_AT_ONCE) * _KEYS_AT_ONCE):
+        # A tile of the second product may reach into the next vector, and takes its keys.
+        if self.softmax.has_mask:
+            for key in each(padded, ceil_div(panel_end, at_once) * at_once):
                 (scores + key * pitch).store(vectors.splat(0.0, lanes))
-        stored = StoredScores(scores, first, end, lanes, pitch, _KEYS_AT_ONCE)
+        stored = StoredScores(scores, first, end, lanes, pitch, at_once)
         self.advance(row // lanes, _PanelScores(stored, highest.load(lanes)))
         if self.softmax.has_dropout:
             drop = self.dropper(at_rows())
@@ -176,7 +186,7 @@ class Prefill(Online):
                     words = self.words.of_steps([pair_weights(pair) for pair in pairs])
                     for place, word in zip(places[::2], words, strict=True):
                         place.store(word)
-        self.strips.accumulate(self.rows, block.count, lambda row: self.span(block, row))
+        self.strips.accumulate(self.rows, block.count, lambda row: self.span(block, row), self._is_first())
 
     def weight(self, row: Value, key: Value) -> Pointer:
         return self.panels.scores.at(row, key)

@@ -14,9 +14,8 @@ from rowmax.codegen.cpu.attention.accumulator import Accumulator
 from rowmax.codegen.cpu.attention.fetch_queue import Queue
 from rowmax.codegen.cpu.attention.panels import Panel, Span
 from rowmax.codegen.cpu.attention.words import Floats, Place, Vectors
-from rowmax.codegen.cpu.microkernel import as_rows
 from rowmax.codegen.cpu.rows import Rows, chunks, fold_unrolled
-from rowmax.ir.control import each
+from rowmax.ir.control import each, when
 from rowmax.ir.memory import Pointer
 from rowmax.ir.value import Integer, Value, as_value, ceil_div, fma, minimum, select
 from rowmax.schedule import Tiling
@@ -64,6 +63,8 @@ class _Strip:
     keys: Value
     column: Integer
     size: int
+    is_first: Value
+    """Whether the accumulator holds nothing yet."""
 
     @property
     def offsets(self) -> range:
@@ -111,7 +112,7 @@ class Strips:
         self._rows, self._vectors = register_tile(tiling, v.matrix.columns)
         self._has_few_rows = tiling.rows <= FEW_ROWS
 
-    def accumulate(self, rows: Value, keys: Value, span: Callable[[Value], Span]) -> None:
+    def accumulate(self, rows: Value, keys: Value, span: Callable[[Value], Span], is_first: Value) -> None:
         """acc = rescale * acc + P V. `span` gives the keys of a row, as for `Panels.score`."""
         per_pass, height = self._words.elements * self._words.steps, self.weights.height
 
@@ -120,7 +121,7 @@ class Strips:
             return first // per_pass, ceil_div(end, per_pass)
 
         for column, count in chunks(self.values.matrix.columns, self._vectors * self.values.lanes):
-            strip = _Strip(self.values, self._words, self._copied, keys, column, count)
+            strip = _Strip(self.values, self._words, self._copied, keys, column, count, is_first)
             # The first tile copies the keys that it uses, in the shadow of its multiply-adds.
             start = as_value(0)
             first, end = passes(start)
@@ -159,9 +160,16 @@ class Strips:
 
         start = self._acc.at(row, strip.column)
         tile = fold_unrolled(*passes, unroll, [vectors.splat(0.0, lanes)] * (self._rows * width), multiply)
-        for j, sums in enumerate(as_rows(words.sums(tile, width), width)):
-            factor = None if self._rescale is None else (self._rescale + row + j).load()
-            for offset, value in zip(strip.offsets, sums, strict=True):
-                place = start + (j * self._acc.pitch + offset)
-                old = place.load(lanes)
+        self._add(start, row, words.sums(tile, width), strip)
+
+    def _add(self, start: Pointer, row: Value, tile: list[Value], strip: _Strip) -> None:
+        width = len(strip.offsets)
+        places = [start + (j * self._acc.pitch + at) for j in range(self._rows) for at in strip.offsets]
+        with when(strip.is_first):
+            for place, value in zip(places, tile, strict=True):
+                place.store(value)
+        with when(~strip.is_first):
+            for n, (place, value) in enumerate(zip(places, tile, strict=True)):
+                old = place.load(self.values.lanes)
+                factor = None if self._rescale is None else (self._rescale + row + n // width).load()
                 place.store(old + value if factor is None else fma(old, factor, value))

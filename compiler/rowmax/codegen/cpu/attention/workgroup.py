@@ -59,6 +59,9 @@ class Workgroup(abc.ABC):
     @abc.abstractmethod
     def step(self, block: Block) -> None: ...
 
+    def end(self) -> None:  # noqa: B027
+        """Runs after the last block, even if there was none."""
+
     @abc.abstractmethod
     def final_state(self, row: Value) -> Mapping[Expr, Value]:
         """What the stores may use of a row, beside its accumulators."""
@@ -80,6 +83,7 @@ class Workgroup(abc.ABC):
             with when(at_block(walk.is_live)):
                 count = minimum(self.end_key - start, walk.tiling.keys)
                 self.step(Block(at_block, start, count, at_block(walk.is_partial)))
+        self.end()
         for store in walk.stores:
             with when(emit(store.condition)):
                 out = Rows(store.matrix, emit.child(), self.stack["rows"], self.lanes)
