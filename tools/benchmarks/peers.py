@@ -11,7 +11,7 @@ import iree.runtime
 import numpy as np
 import onnxruntime
 import torch
-from onnx import TensorProto, helper
+from onnx import helper
 
 import rowmax
 from benchmarks import openvino_peer
@@ -85,7 +85,7 @@ def as_torch(array: np.ndarray) -> torch.Tensor:
 
 def contenders(problem: Problem, inputs: list[np.ndarray], threads: int) -> dict[str, Call]:
     calls = {OURS: ours(problem, inputs), "torch": torch_sdpa(problem, inputs)}
-    calls["ort Attention"] = _onnx_attention(problem, inputs, threads)
+    calls["ort Attention"] = onnx_attention(problem, inputs, threads)
     if problem.heads == problem.kv_heads:
         calls["ort MHA/GQA"] = _multi_head_attention(problem, inputs, threads)
     elif problem.causal and (problem.batch == 1 or problem.queries in (1, problem.keys)):
@@ -132,11 +132,14 @@ def openvino_sdpa(problem: Problem, inputs: list[np.ndarray], threads: int) -> C
     else:
         feeds = [q.reshape(problem.batch, problem.kv_heads, -1, problem.dim), k, v]
     if mask is not None:
-        feeds.append(np.where(np.tile(mask, (group, 1)), 0, -np.inf).astype(np.float32)[None, None])
-    parameters = [operators.parameter(x.shape, np.float32) for x in feeds]
+        feeds.append(np.where(np.tile(mask, (group, 1)), 0, -np.inf).astype(q.dtype)[None, None])
+    precision = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}[q.dtype.name]
+    element = getattr(ov.Type, precision)
+    parameters = [operators.parameter(x.shape, element) for x in feeds]
     model = ov.Model([operators.scaled_dot_product_attention(*parameters, causal=is_causal)], parameters)
-    run = openvino_peer.compiled(model, threads)
-    return lambda: run(feeds).reshape(q.shape)
+    run = openvino_peer.compiled(model, threads, precision)
+    tensors = [ov.Tensor(x.view(f"f{x.itemsize}"), x.shape, element) for x in feeds]
+    return lambda: run(tensors).view(q.dtype).reshape(q.shape)
 
 
 def _session(node: Any, feeds: dict[str, np.ndarray], threads: int) -> Any:
@@ -144,7 +147,8 @@ def _session(node: Any, feeds: dict[str, np.ndarray], threads: int) -> Any:
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
         for name, array in feeds.items()
     ]
-    outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in node.output]
+    element = inputs[0].type.tensor_type.elem_type
+    outputs = [helper.make_tensor_value_info(name, element, None) for name in node.output]
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(
         helper.make_graph([node], "peer", inputs, outputs), opset_imports=opsets, ir_version=10
@@ -154,7 +158,7 @@ def _session(node: Any, feeds: dict[str, np.ndarray], threads: int) -> Any:
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
-def _onnx_attention(problem: Problem, inputs: list[np.ndarray], threads: int) -> Call:
+def onnx_attention(problem: Problem, inputs: list[np.ndarray], threads: int) -> Call:
     feeds = dict(zip("qkv", inputs, strict=True))
     if (mask := _causal_mask(problem)) is not None:
         feeds["mask"] = mask

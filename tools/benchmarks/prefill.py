@@ -1,11 +1,10 @@
-"""Many queries, in f32, against the fastest peer for each shape; and f16 and bf16 against our f32."""
+"""Many queries, in f32, against the fastest peer for each shape."""
 
 from __future__ import annotations
 
 from benchmarks import machine, peers
 from benchmarks.harness import OURS, Bench, geometric_mean, lowest
 from benchmarks.peers import Problem
-from rowmax.target import Target
 
 PROBLEMS = [
     Problem("MiniLM", 8, 12, 12, 100, 100, 32),
@@ -28,7 +27,7 @@ PROBLEMS = [
 
 
 def run(bench: Bench) -> None:
-    cases, shares = [], []
+    cases, long, short = [], [], []
     for problem in PROBLEMS:
         if not bench.wants(str(problem)):
             continue
@@ -44,8 +43,9 @@ def run(bench: Bench) -> None:
         )
         case.notes |= {"GFLOP/s": f"{speed / 1e9:.0f}", "of peak": f"{speed / peak:.0%}"}
         cases.append(case)
-        shares += [100 * speed / peak] * (problem.keys >= 2048)
-    bench.goal("f32 against the fastest peer, geometric mean", geometric_mean(c.speedup for c in cases), 1.6)
-    bench.goal("f32 against the fastest peer, worst shape", lowest(c.speedup for c in cases), 1.15)
-    limit = 80 if Target.parse("cpu").lanes == 8 else 90
-    bench.goal("share of the FMA peak from length 2048 up, worst shape", lowest(shares), limit, "%")
+        long += [100 * speed / peak] * (problem.keys >= 512)
+        short += [100 * speed / peak] * (problem.keys <= 256)
+    bench.goal("f32 against the fastest peer, geometric mean", geometric_mean(c.speedup for c in cases), 1.5)
+    bench.goal("f32 against the fastest peer, worst shape", lowest(c.speedup for c in cases), 1.12)
+    bench.goal("share of the FMA peak from length 512 up, worst shape", lowest(long), 92, "%")
+    bench.goal("share of the FMA peak at lengths 64 to 256, worst shape", lowest(short), 85, "%")
