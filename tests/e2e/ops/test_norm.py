@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from support import ops
-from support.arrays import assert_close, guarded, normal, unaligned
+from support.arrays import assert_close, assert_same, guarded, normal, unaligned
 from support.ops import CUDA, ROCM, TARGETS, assert_all_close, full
 
 import rowmax
+from rowmax.codegen.cpu import streaming
 from rowmax.ops import skip_layer_norm
 
 HIDDEN = 101
@@ -42,6 +43,17 @@ def test_forms(target, dtype, rows, hidden, rms, has_bias):
     arrays = inputs(*rows, hidden=hidden, dtype=dtype)
     arrays["bias"] = arrays["bias"].astype(np.float32) if has_bias else None
     check(target, arrays, rms=rms, epsilon=1e-3)
+
+
+def test_results_that_go_past_the_caches():
+    """Those are stored by whole lines, unless their rows do not start on one."""
+    arrays = inputs(streaming.LEAST_BYTES // 256 + 3, hidden=64, dtype="float16")
+    del arrays["bias"]
+    few = {name: array[-9:] if array.ndim > 1 else array for name, array in arrays.items()}
+    expected = skip_layer_norm(**few, rms=True, epsilon=1e-3)
+    for out in (None, unaligned(arrays["x"]), np.empty((len(arrays["x"]), 72), "float16")[:, :64]):
+        results = skip_layer_norm(**arrays, rms=True, epsilon=1e-3, out=out)
+        assert_same(tuple(result[-9:] for result in results), expected)
 
 
 @pytest.mark.parametrize("target", TARGETS)

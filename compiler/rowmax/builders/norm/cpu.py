@@ -6,6 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
+from rowmax.codegen.cpu import streaming
 from rowmax.codegen.cpu.grid import each_row
 from rowmax.codegen.cpu.rows import CACHE_LINE, chunks, fold_chunks
 from rowmax.codegen.vectors import across, parts, resize, splat, tree
@@ -33,16 +34,19 @@ def normalize(
     hidden, axes = static_size(x, -1), len(x.type.shape) - 1
     step = 4 * target.lanes  # Four registers, so that a sum does not wait for the addition before it.
     outputs = [tensors.empty(x.dtype, tensors.sizes(x)) for _ in range(1 + with_sum)]
-    with each_row("norm", x, axes, hidden, outputs) as row:
+    with each_row("norm", x, axes, hidden, outputs, lambda: streaming.finish(target)) as row:
         terms = [Buffer.of(x).at(*row.indices)]
         terms += [Buffer.of(a).at(*broadcast_indices(a, [*row.indices, 0])[:-1]) for a in addends]
         out, *sums = (output.at(*row.indices) for output in row.outputs)
+        writer = streaming.RowWriter(target, x, [out, *sums])
         is_worth_keeping = bool(addends) or x.dtype != "float32"
         kept = [stack("float32", hidden)] if is_worth_keeping and hidden <= _LONGEST_KEPT_ROW else []
 
         def read(start: Integer, count: int) -> Value:
             value = functools.reduce(operator.add, ((term + start).load(count) for term in terms))
-            for copy in (*sums, *kept):
+            for total in sums:
+                writer.store(total + start, value)
+            for copy in kept:
                 (copy + start).store(value)
             return value
 
@@ -56,8 +60,10 @@ def normalize(
         def prefetch(start: Integer, count: int) -> None:
             """Memory would be idle in the passes after the first, so ask for what the next row will need."""
             for line in range(0, count, CACHE_LINE // itemsize(x.dtype)):
-                for pointer in (*terms, *sums, out):
+                for pointer in terms:
                     (pointer + (start + line + hidden)).prefetch(2)
+                for pointer in (*sums, out):
+                    writer.prefetch(pointer + (start + line + hidden))
 
         def means(values: Callable[[Integer, int], Value], *powers: int) -> list[Value]:
             def add(start: Integer, count: int, totals: list[Value]) -> list[Value]:
@@ -80,7 +86,9 @@ def normalize(
         for start, count in chunks(hidden, step):
             value = reread(start, count) if rms else reread(start, count) - mean - error
             value = value * factor * Buffer.of(weight).at(start).load(count)
-            (out + start).store(value if bias is None else value + Buffer.of(bias).at(start).load(count))
+            writer.store(
+                out + start, value if bias is None else value + Buffer.of(bias).at(start).load(count)
+            )
     return row.results
 
 

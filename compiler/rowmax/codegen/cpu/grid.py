@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from rowmax.ir import tensors
@@ -24,10 +24,17 @@ class Row(NamedTuple):
 
 
 @contextlib.contextmanager
-def each_row(name: str, source: Value, axes: int, width: Integer, outputs: Sequence[Value]) -> Iterator[Row]:
+def each_row(
+    name: str,
+    source: Value,
+    axes: int,
+    width: Integer,
+    outputs: Sequence[Value],
+    finish: Callable[[], None] = lambda: None,
+) -> Iterator[Row]:
     """Run the ops made in this context for each index into the first `axes` axes of `source`.
 
-    A row's work is about `width` elements.
+    A row's work is about `width` elements. `finish` emits what a workgroup does after all its rows.
     """
 
     def sizes() -> list[Value]:
@@ -45,3 +52,4 @@ def each_row(name: str, source: Value, axes: int, width: Integer, outputs: Seque
             indices, start = unflatten(line, outer), line * run
             for last in each(maximum(first - start, 0), minimum(end - start, run)):
                 yield Row([*indices, last][:axes], buffers, kernel.results)
+        finish()
