@@ -20,6 +20,7 @@ from rowmax_runtime import appends, arguments, devices, interrupts, invocation, 
 from rowmax_runtime.arrays import Array, address_of, as_numpy, is_torch, new_tensor
 from rowmax_runtime.bindings import rt
 from rowmax_runtime.checks import Check
+from rowmax_runtime.lazy import lazy
 from rowmax_runtime.signature import Shape, Signature, Sizes
 from rowmax_runtime.team import Team
 
@@ -111,7 +112,7 @@ class DirectEntry:
             words += max(len(tensor.dims), 1)
         sizes = sum(len(argument.dynamic_axes) for argument in signature.arguments)
         self._pack = struct.Struct(f"{words + sizes}q").pack
-        self._pack_addresses = struct.Struct(f"{len(self._slots)}Q").pack
+        self.pack_addresses = struct.Struct(f"{len(self._slots)}Q").pack
         self._session = functools.partial(
             _Session, program, signature.direct, tensors=len(self._slots), words=words
         )
@@ -173,6 +174,17 @@ class DirectEntry:
         return (
             None if targets.keys() & inspected else Repeatable(plan, accepted, inspected, signature.written)
         )
+
+    @lazy
+    def brief(self) -> native.Brief | None:
+        """For a front end that repeats calls below `native.BRIEF_COST`, while no other call is running."""
+        pool = self._native_pools.get(1)
+        if pool is None:
+            return None
+        try:
+            return native.Brief.of(pool.idle.pop())
+        except IndexError:
+            return native.Brief.of(pool.create())
 
     def accept(self, index: int, value: Any) -> Array:
         """An argument in the type that the kernel takes."""
@@ -311,7 +323,7 @@ class DirectEntry:
             except IndexError:
                 session = pool.create()
             while True:
-                invocation.invoke(session, self._pack_addresses(*addresses), plan.layout, plan.may_stop)
+                invocation.invoke(session, self.pack_addresses(*addresses), plan.layout, plan.may_stop)
                 is_done = not session.words[0]
                 if is_done or not session.make_room():
                     break

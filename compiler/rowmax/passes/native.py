@@ -51,8 +51,8 @@ def add_native_entry(module: Module, signature: Mapping[str, Any]) -> bool:
     ranks = [len(tensor["shape"]) for tensor in (*signature["arguments"], *signature["results"])]
     # Inside an LLVM function, which it would be inlined in, IREE does not lower every arithmetic op.
     settings = {**_PRIVATE, "no_inline": UNIT}
-    with first.before(), tensors.function(f"{_NAME}_host", [_POINTER] * 3, settings) as (arguments, _):
-        _run(entry, ranks, *(Pointer(argument, "int64", 8) for argument in arguments))
+    with first.before(), tensors.function(f"{_NAME}_host", [_POINTER] * 3, settings) as (arguments, results):
+        results.append(_run(entry, ranks, *(Pointer(argument, "int64", 8) for argument in arguments)))
     _add_locator(module, kernels)
     return True
 
@@ -147,8 +147,8 @@ class _Tensor(NamedTuple):
     sizes: list[Value]
 
 
-def _run(entry: Op, ranks: Sequence[int], session: Pointer, addresses: Pointer, layout: Pointer) -> None:
-    """Emit what the entry does. `ranks` are those of its tensors."""
+def _run(entry: Op, ranks: Sequence[int], session: Pointer, addresses: Pointer, layout: Pointer) -> Value:
+    """Emit what the entry does, and give the status. `ranks` are those of its tensors."""
     *slots, length = itertools.accumulate((max(rank, 1) for rank in ranks), initial=0)
     words = stack("int64", 2 + length) + 2
     (words + -2).store_bits((session + Words.PARALLEL).load_bits(2))
@@ -178,6 +178,7 @@ def _run(entry: Op, ranks: Sequence[int], session: Pointer, addresses: Pointer, 
             host.add(op)
         status.store(as_value(DONE))
     intrinsic("llvm.x86.sse.ldmxcsr", [own_mode.value])
+    return status.load()
 
 
 class _Host:
@@ -276,14 +277,13 @@ def _add_locator(module: Module, kernels: Op) -> None:
     with kernels.body.build():
         settings = {
             "sym_name": _NAME,
-            "function_type": Type("!llvm.func<void (!llvm.ptr, !llvm.ptr, !llvm.ptr)>"),
+            "function_type": Type("!llvm.func<i64 (!llvm.ptr, !llvm.ptr, !llvm.ptr)>"),
             "linkage": Syntax("#llvm.linkage<internal>"),
         }
         # Only an LLVM function's address can be taken before IREE lowers the module.
         function = create("llvm.func", attributes=settings | _PRIVATE, regions=1)
         with function.add_block([_POINTER] * 3).build() as arguments:
-            create("func.call", arguments, attributes={"callee": Syntax(f"@{_NAME}_host")})
-            create("llvm.return")
+            create("llvm.return", [emit("func.call", arguments, I64, {"callee": Syntax(f"@{_NAME}_host")})])
         with tensors.function(name, [Type("!stream.binding"), I64], dict(_AS_WRITTEN)) as ((_, word), _):
             address = emit("llvm.mlir.addressof", [], _POINTER, {"global_name": Syntax(f"@{_NAME}")})
             Pointer.at(word, "int64").store(emit("llvm.ptrtoint", [address], I64))

@@ -1,5 +1,7 @@
 """A call that comes again skips the checks of its layout. All else must be as in the first."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ import rowmax
 from rowmax.api import attention, operation
 from rowmax.api.repeats import shortcuts
 from rowmax.testing import reference_attention
+from rowmax_runtime import devices, invocation
 
 LSE = {"return_lse": True}
 
@@ -240,3 +243,24 @@ def test_lists_of_arrays_are_repeated(monkeypatch):
         assert_close(rowmax.merge_attention(*zip(*parts, strict=True)), reference_attention(q, k, v, **LSE))
         if seed == 2:
             monkeypatch.delattr(operation, "run")
+
+
+def test_a_brief_call_takes_its_turn_while_another_is_running(monkeypatch):
+    arrays, invoked, invoke = qkv(2, 1, 3, 57), [], invocation.invoke
+    learn(*arrays, **LSE)
+    monkeypatch.setattr(invocation, "invoke", lambda *given: invoked.append(given) or invoke(*given))
+    monkeypatch.setitem(invocation._running, "a session", 0)
+    monkeypatch.setattr(devices, "is_capped", False)
+    assert_close(rowmax.attention(*arrays, **LSE), reference_attention(*arrays, **LSE))
+    assert len(invoked) == 1
+
+
+def test_threads_may_repeat_one_call_on_different_arrays():
+    def work(seed):
+        arrays, lengths = qkv(2, 1, 3, 58, seed=seed), [58 - seed, seed]
+        expected = rowmax.attention(*arrays, kv_lengths=lengths, **LSE)
+        for _ in range(100):
+            assert_same(rowmax.attention(*arrays, kv_lengths=lengths, **LSE), expected)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowmax.api.repeats.writing import Function
-from rowmax_runtime import arrays, memory
+from rowmax_runtime import arrays, invocation, memory, native
 from rowmax_runtime.arrays import Array, address_of
 from rowmax_runtime.direct import DirectEntry, Lender, Plan, Repeatable
 
@@ -70,6 +70,11 @@ def launcher(
             line(f"{result} = {name(arrays.tensor_maker(shape, dtype))}()")
             addresses.append(f"{result}.data_ptr()")
         results.append(result)
+    if plan.cost < native.BRIEF_COST and not plan.idle and (brief := entry.brief):
+        # With other calls running, this one may have to wait its turn. It is `DONE` if its status is 0.
+        packed = f"{name(entry.pack_addresses)}({', '.join(addresses)})"
+        call = f"{name(brief)}.function({name(brief.words)}, {packed}, {name(plan.layout)})"
+        line(f"if not {name(invocation._running)} and not {call}: return {', '.join(results)}")
     threads = name(plan.threads) if lend is None else f"{name(lend)}({name(plan)})"
     line(f"{name(entry)}.launch({name(plan)}, {threads}, {', '.join(addresses)})")
     line(f"return {', '.join(results)}")
