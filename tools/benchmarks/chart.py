@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 from benchmarks.harness import Case
 
 _PANELS = {
-    "prefill": "Prefill, against the fastest of torch and onnxruntime",
-    "decode": "Decode, against the fastest of torch and onnxruntime",
+    "prefill": "Prefill, against the fastest of torch, onnxruntime and OpenVINO",
+    "decode": "Decode, against the fastest of torch, onnxruntime and OpenVINO",
     "variants": "Variants, against compiled FlexAttention",
     "training": "Forward plus backward, against torch's SDPA",
-    "models": "ONNX models, against onnxruntime",
+    "models": "ONNX models, against the faster of onnxruntime and OpenVINO",
 }
 
 
