@@ -31,6 +31,8 @@ _WHOLE = 128
 _PACKED_SIDE = 192
 """Of a block of weights that come packed. It stays in L2 while the next one arrives."""
 _FEW_ROWS = 12
+_SHORT = 32
+"""A function of up to this many nodes has the registers for several vectors at once."""
 _LARGE = 512
 _LINE = CACHE_LINE // 4
 
@@ -154,8 +156,9 @@ class Steps:
         if self._chain.pointwise is SCORE and not self._extras:
             return
         is_dense = all(destination.is_dense for destination, _ in self._extras)
+        together = 4 if len(list(ex.walk(self._function.expr))) <= _SHORT and not self._extras else 1
         for place in each(rows.start, rows.start + select(is_complete, rows.count, 0)):
-            for key, lanes in self._elements.spans(keys.count, vectors=is_dense):
+            for key, lanes in self._elements.spans(keys.count, vectors=is_dense, together=together):
                 pointer = between(place) + key
                 point = self._elements.at(
                     {PLACE: place, SCORE: pointer.load(lanes)}, KEY, keys.start + key, lanes

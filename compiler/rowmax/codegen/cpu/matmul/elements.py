@@ -102,14 +102,23 @@ class Elements:
         indices = index + integers(range(lanes), "int64") if lanes else index
         return Point({**bindings, _FIRST: index, along: indices}, lanes)
 
-    def spans(self, count: Integer, *, vectors: bool = True, lanes: int = 0) -> Iterator[tuple[Integer, int]]:
-        """Loops over [0, count) that give (offset, lanes): vectors, and then scalars, which have 0 lanes."""
+    def spans(
+        self, count: Integer, *, vectors: bool = True, lanes: int = 0, together: int = 1
+    ) -> Iterator[tuple[Integer, int]]:
+        """Loops over [0, count) that give (offset, lanes): vectors, and then scalars, which have 0 lanes.
+
+        The first vectors are `together` times as long, so that their parts do not wait for each other.
+        """
         lanes = lanes or self.lanes
+        start: Integer = 0
         whole = count - count % lanes if vectors else 0
-        if isinstance(whole, int) and whole <= 4 * lanes:
-            yield from ((offset, lanes) for offset in range(0, whole, lanes))
+        if vectors and together > 1:
+            start = count - count % (together * lanes)
+            yield from ((offset, together * lanes) for offset in each(0, start, together * lanes))
+        if isinstance(start, int) and isinstance(whole, int) and whole - start <= 4 * lanes:
+            yield from ((offset, lanes) for offset in range(start, whole, lanes))
         else:
-            yield from ((offset, lanes) for offset in each(0, whole, lanes))
+            yield from ((offset, lanes) for offset in each(start, whole, lanes))
         yield from ((offset, 0) for offset in each(whole, count))
 
     def _by_address(self, expr: Expr, along: Expr) -> Expr:

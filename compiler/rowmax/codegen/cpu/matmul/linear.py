@@ -17,7 +17,7 @@ from rowmax.expr.variables import COLUMN, SCORE
 from rowmax.ir.control import each, when
 from rowmax.ir.launch import launch
 from rowmax.ir.memory import Pointer
-from rowmax.ir.value import Integer, Value, as_value, ceil_div, maximum, minimum, select
+from rowmax.ir.value import Integer, Value, ceil_div, maximum, minimum, select
 from rowmax.target import Target
 
 SUMS = {"float32": SCORE, "int32": ex.var("sum", Kind.I32)}
@@ -25,7 +25,10 @@ SUMS = {"float32": SCORE, "int32": ex.var("sum", Kind.I32)}
 
 MOST_COLUMNS = 256
 """Of a workgroup."""
-_WORKGROUPS_PER_CORE = 2
+_WORKGROUPS_PER_CORE = 2, 12
+"""The least and the most. With more, a core that falls behind holds up the others less."""
+_ROWS_PER_WORKGROUP = 16
+"""A workgroup waits for its first panel, so a core gets another one only for this many more rows."""
 _EVEN_PANELS = 16
 """With this many panels for each core, one more on some makes no difference."""
 
@@ -93,10 +96,9 @@ class Linear:
             # Too few panels to share evenly, so the cores share the rows, if each gets a few tiles.
             blocks = select(rows >= 2 * tile.rows * cores, ceil_div(blocks, cores) * cores, blocks)
         # A multiple of the cores, so that none waits at the end of a short product.
-        groups = maximum(
-            -(-self.width // MOST_COLUMNS),
-            ceil_div(as_value(_WORKGROUPS_PER_CORE * cores), maximum(blocks, 1)),
-        )
+        least, most = _WORKGROUPS_PER_CORE
+        wanted = minimum(maximum(rows // _ROWS_PER_WORKGROUP, least), most) * cores
+        groups = maximum(-(-self.width // MOST_COLUMNS), ceil_div(wanted, maximum(blocks, 1)))
         groups = select(blocks < 4 * cores, ceil_div(groups, cores) * cores, groups)
         groups = minimum(groups, panels)
         with launch("linear", blocks * groups, [out]) as kernel:
