@@ -7,23 +7,24 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from rowmax.codegen import vectors
-from rowmax.codegen.cpu.attention.lookahead import Lookahead
-from rowmax.codegen.cpu.attention.online import Online, StoredScores, with_common_arrays
+from rowmax.codegen.cpu.attention import lookahead
+from rowmax.codegen.cpu.attention.online import Online, with_common_arrays
 from rowmax.codegen.cpu.attention.workgroup import Arrays, Block
 from rowmax.codegen.cpu.microkernel import as_rows, outer_product
-from rowmax.codegen.cpu.rows import chunks, fold_chunks, fold_unrolled, locate
+from rowmax.codegen.cpu.rows import CACHE_LINE, chunks, fold_chunks, fold_unrolled, locate
 from rowmax.codegen.cpu.transposes import lane_sums
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.steps import SoftmaxStep
 from rowmax.codegen.walk import Walk
 from rowmax.expr.variables import ROW
-from rowmax.ir.control import each, when
+from rowmax.ir.attention import LOWEST
+from rowmax.ir.control import each
 from rowmax.ir.memory import Pointer
-from rowmax.ir.types import round_up
+from rowmax.ir.types import itemsize, round_up
 from rowmax.ir.value import (
     Integer,
     Value,
@@ -38,40 +39,83 @@ from rowmax.ir.value import (
 from rowmax.schedule import Tiling
 
 _VECTORS_PER_STEP = 8
+_WEIGHED_AT_ONCE = 3
+_LIGHT_WORK = 4
+"""With no more multiply-adds for each line of K, the arithmetic runs far ahead of memory."""
+_AVX2_SUMS = 12
+"""What 16 registers hold of a tile, beside its shorter side and one vector of the other."""
+
+
+def _streams(tiling: Tiling) -> int:
+    """The keys, or the vectors of columns, of a register tile."""
+    lanes, panel, most = (tiling.options[name] for name in ("lanes", "panel", "streams"))
+    return min(most, max(_AVX2_SUMS // panel, 1)) if lanes == 8 else most
+
+
+def _pitch(tiling: Tiling) -> int:
+    """Of the scores. A tile of keys is stored as a power of two, so the last may reach past the block."""
+    streams = _streams(tiling)
+    return tiling.keys + 16 * (_stored(streams) > streams)
+
+
+def _stored(keys: int) -> int:
+    return 1 << (keys - 1).bit_length()
 
 
 def arrays(tiling: Tiling, depth: int, width: int) -> Arrays:
     rows, lanes = round_up(tiling.rows, tiling.options["panel"]), tiling.options["lanes"]
-    lengths = {"q": round_up(depth, lanes), "acc": round_up(width, lanes), "scores": tiling.keys}
+    lengths = {"q": round_up(depth, lanes), "acc": round_up(width, lanes), "scores": _pitch(tiling)}
     common = with_common_arrays({name: rows * length for name, length in lengths.items()}, tiling, rows, rows)
-    return {**common, "next_rows": ("int64", 2 * tiling.keys + 1)}
+    return {**common, "next_rows": ("int64", lookahead.room(tiling.keys))}
+
+
+def _strips(width: int, most: int, lanes: int) -> Iterator[tuple[Integer, int]]:
+    """`chunks` of at most `most` vectors, and about equal: a narrow one would wait for its own sums."""
+    count = -(-width // lanes)
+    narrow, wider = divmod(count, -(-count // most))
+    first = min(wider * (narrow + 1) * lanes, width)
+    yield from chunks(first, (narrow + 1) * lanes)
+    for start, size in chunks(width - first, narrow * lanes):
+        yield start + first, size
 
 
 @dataclass(frozen=True)
 class _RowScores:
     """One row, with keys across the lanes. Its sum stays spread over the lanes until the end."""
 
-    stored: StoredScores
+    places: list[Pointer]
+    lanes: int
 
     def row_max(self) -> Value:
-        return vectors.across(maximum, self.stored.row_max())
+        # A NaN can hide a neighbour from the maximum, but its own weight makes the row NaN regardless.
+        highest = vectors.tree(maximum, [at.load(self.lanes) for at in self.places])
+        return vectors.across(maximum, maximum(highest, LOWEST))
 
     def weigh(self, weight: Callable[[Value], Value]) -> Value:
-        return self.stored.weigh(weight)
+        weights: list[Value] = []
+        for first in range(0, len(self.places), _WEIGHED_AT_ONCE):
+            # As one long vector, so that LLVM interleaves the dependent instructions of its parts.
+            places = self.places[first : first + _WEIGHED_AT_ONCE]
+            weights += vectors.parts(weight(vectors.join([at.load(self.lanes) for at in places])), self.lanes)
+            for at, value in zip(places, weights[first:], strict=True):
+                at.store(value)
+        return vectors.tree(operator.add, weights)
 
 
 class Decode(Online):
     def __init__(self, walk: Walk, step: SoftmaxStep, emit: KernelEmitter) -> None:
         self.depth, self.width = (matrix.columns for matrix in walk.streamed)
         super().__init__(walk, step, emit, arrays(walk.tiling, self.depth, self.width))
-        self.panel, self.streams = walk.tiling.options["panel"], walk.tiling.options["streams"]
-        self.lookahead, self.v_factor = Lookahead(walk, emit, self.stack["next_rows"]), self.v.factor
+        self.panel, self.streams = walk.tiling.options["panel"], _streams(walk.tiling)
+        self.keys, self.v_factor = walk.tiling.keys, self.v.factor
+        twice = self.panel * CACHE_LINE // (self.lanes * itemsize(self.k.matrix.dtype)) <= _LIGHT_WORK
+        self.lookahead = lookahead.Lookahead(self.keys, self.stack["next_rows"], self.k, self.v, twice=twice)
 
     def padded_rows(self) -> Value:
         return ceil_div(self.rows, self.panel) * self.panel
 
     def _at(self, name: str, row: Integer, index: Integer = 0) -> Pointer:
-        length = {"q": self.depth, "scores": self.walk.tiling.keys}[name]
+        length = {"q": self.depth, "scores": _pitch(self.walk.tiling)}[name]
         return self.stack[name] + (row * round_up(length, self.lanes) + index)
 
     def begin(self) -> None:
@@ -85,51 +129,48 @@ class Decode(Online):
 
     def step(self, block: Block) -> None:
         padded = ceil_div(block.count, self.streams) * self.streams
-        self.lookahead.locate(block.emit, block.start, self.end_key, self.k, self.v)
         panels = ceil_div(self.rows, self.panel)
-        self.lookahead.begin(
-            block.emit, block.start, self.end_key, panels * padded * (self.depth + self.width)
-        )
-        for row in each(0, self.rows, self.panel):
-            self._score(block, row)
+        work = panels * padded * (self.depth + self.width)
+        self.lookahead.begin(block.emit, block.start, self.end_key, work)
+        # Panels are the inner loop of both products, so that K and V leave the second cache only once.
+        for key in each(0, block.count, self.streams):
+            keys = [key + i for i in range(self.streams)]
+            if self.keys % self.streams:
+                keys = [minimum(each_key, self.keys - 1) for each_key in keys]
+            addresses = [self.k[each_key] for each_key in keys]
+            for row in each(0, self.rows, self.panel):
+                self._score(row, key, addresses)
         for row in each(0, self.padded_rows()):
             self._softmax_step(block, row)
         self.accumulate(block)
 
     def accumulate_all(self, block: Block) -> None:
-        for row in each(0, self.rows, self.panel):
-            for column, size in chunks(self.width, self.streams * self.lanes):
+        for column, size in _strips(self.width, self.streams, self.lanes):
+            for row in each(0, self.rows, self.panel):
                 self._accumulate(block, row, column, size)
 
     def _at_row(self, emit: KernelEmitter, row: Value) -> KernelEmitter:
         return emit.child({ROW: self.first_row + minimum(row, self.rows - 1)})
 
-    def _score(self, block: Block, row: Value) -> None:
+    def _score(self, row: Value, key: Value, addresses: list[Value]) -> None:
         lanes, streams = self.lanes, self.streams
-        for key in each(0, block.count, streams):
-            keys = [self.k[key + i] for i in range(streams)]
 
-            def multiply(
-                start: Integer, size: int, acc: list[Value], keys: list[Value] = keys
-            ) -> list[Value]:
-                self.lookahead.advance(size * streams, self.depth + self.width)
-                for first in range(0, size, 2 * lanes):
-                    runs = [self.k.load_run(at, start + first, min(2 * lanes, size - first)) for at in keys]
-                    for i, loaded in enumerate(zip(*runs, strict=True)):
-                        column = start + first + i * lanes
-                        queries = [self._at("q", row + j, column).load(lanes) for j in range(self.panel)]
-                        acc = [fma(queries[n // streams], loaded[n % streams], x) for n, x in enumerate(acc)]
-                return acc
+        def multiply(start: Integer, size: int, acc: list[Value]) -> list[Value]:
+            self.lookahead.advance(size * streams, self.depth + self.width)
+            for first in range(0, size, 2 * lanes):
+                runs = [self.k.load_run(at, start + first, min(2 * lanes, size - first)) for at in addresses]
+                for i, loaded in enumerate(zip(*runs, strict=True)):
+                    column = start + first + i * lanes
+                    queries = [self._at("q", row + j, column).load(lanes) for j in range(self.panel)]
+                    acc = [fma(queries[n // streams], loaded[n % streams], x) for n, x in enumerate(acc)]
+            return acc
 
-            acc = fold_chunks(
-                self.depth, 4 * lanes, [vectors.splat(0.0, lanes)] * (self.panel * streams), multiply
-            )
-            sums = [lane_sums(part) for part in as_rows(acc, lanes)]
-            for n in range(0, len(acc), min(streams, lanes)):
-                picks = range(n % lanes, n % lanes + min(streams, lanes))
-                self._at("scores", row + n // streams, key + n % streams).store(
-                    shuffle(sums[n // lanes], sums[n // lanes], picks)
-                )
+        zeros = [vectors.splat(0.0, lanes)] * (self.panel * streams)
+        acc = fold_chunks(self.depth, 4 * lanes, zeros, multiply)
+        sums = vectors.join([lane_sums(part) for part in as_rows(acc, lanes)])
+        for j in range(self.panel):
+            picks = [j * streams + min(i, streams - 1) for i in range(_stored(streams))]
+            self._at("scores", row + j, key).store(shuffle(sums, sums, picks))
 
     def _softmax_step(self, block: Block, row: Value) -> None:
         lanes, count = self.lanes, block.count.to("int32")
@@ -141,15 +182,11 @@ class Decode(Online):
 
         for is_partial in self.modifications(block):
             change(self.modifier(self._at_row(block.emit, row), is_partial))
-        with when((block.count % lanes).ne(0)):
-            last = self._at("scores", row, block.count // lanes * lanes)
-            last.store(select(integers(range(lanes)) < count % lanes, last.load(lanes), -math.inf))
-        self.advance(
-            row,
-            _RowScores(
-                StoredScores(self._at("scores", row), 0, ceil_div(block.count, lanes), lanes, lanes, 1)
-            ),
-        )
+        for key in each(block.count // lanes * lanes, self.keys, lanes):
+            at, is_key = self._at("scores", row, key), integers(range(lanes)) < count - key.to("int32")
+            at.store(select(is_key, at.load(lanes), -math.inf))
+        places = [self._at("scores", row, key) for key in range(0, self.keys, lanes)]
+        self.advance(row, _RowScores(places, lanes))
         if self.softmax.has_dropout:
             change(self.dropper(self._at_row(block.emit, row)))
 
@@ -168,7 +205,7 @@ class Decode(Online):
             return acc
 
         acc = [at.load(lanes) * rescale[n // len(offsets)] for n, at in enumerate(tile)]
-        unroll = -(-_VECTORS_PER_STEP // len(offsets))
+        unroll = max(_VECTORS_PER_STEP // len(offsets), 1)
         for at, value in zip(tile, fold_unrolled(0, block.count, unroll, acc, multiply), strict=True):
             at.store(value)
 

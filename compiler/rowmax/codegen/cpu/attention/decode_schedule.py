@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+from rowmax.ir.memory import F8_FACTORS
 from rowmax.ir.types import itemsize
 from rowmax.schedule import ScheduleInputs, Tiling
 
 
 def decode_tilings(shape: ScheduleInputs, lanes: int, registers: int) -> list[Tiling]:
     """The default, and then its neighbours."""
-    rows = 15  # With more, the prefill schedule's lanes are full enough to win.
-    group = shape.group or 2
-    streams = {1: 8, 2: 4, 3: 4, 4: 2} if registers <= 16 else {1: 4, 2: 4, 3: 4, 4: 4, 5: 2, 7: 2}
+    # With more rows, the prefill schedule wins. On AVX2 its register tile needs a third vector of them.
+    rows = 16 if lanes == 8 else 15
+    group, streams = shape.group or 2, _streams(shape, registers)
     panel = group if group in streams else 3 if group % 3 == 0 else 4
-    # A longer block spreads the cost of its softmax, but the next is then fetched from further ahead.
-    row_bytes = shape.depth * itemsize(shape.k_dtype) + shape.width * itemsize(shape.v_dtype)
-    keys = min(max((32768 if group == 1 else 65536) // row_bytes // 16 * 16, 16), 64)
+    keys = _keys(shape, panel, in_threes=lanes == 8 and panel * streams[panel] == 16)
     choices = [(keys, panel, streams[panel]), (keys, panel, streams[panel] // 2)]
     choices += [(other, panel, streams[panel]) for other in (16, 32, 64, 128)]
     choices += [(keys, other, streams[other]) for other in streams if 1 < other <= group]
@@ -22,3 +21,25 @@ def decode_tilings(shape: ScheduleInputs, lanes: int, registers: int) -> list[Ti
         Tiling(rows, keys, rows, options={"lanes": lanes, "panel": panel, "streams": streams})
         for keys, panel, streams in dict.fromkeys(choices)
     ]
+
+
+def _streams(shape: ScheduleInputs, registers: int) -> dict[int, int]:
+    """For each height of a register tile, its most keys. Many rows of K at once slow the prefetchers."""
+    if registers > 16:
+        return {1: 4, 2: 4, 3: 4, 4: 4, 5: 2, 7: 2}
+    # Widening f8 takes registers of its own.
+    return {
+        1: 8 if itemsize(shape.k_dtype) == 1 else 4,
+        2: 4,
+        3: 4,
+        4: 2 if shape.k_dtype in F8_FACTORS else 4,
+    }
+
+
+def _keys(shape: ScheduleInputs, panel: int, *, in_threes: bool) -> int:
+    """A longer block spreads the cost of its softmax, but the next is then fetched from further ahead."""
+    row_bytes = shape.depth * itemsize(shape.k_dtype) + shape.width * itemsize(shape.v_dtype)
+    if in_threes and row_bytes < 2048:
+        return 96 if row_bytes <= 512 else 48
+    block_bytes = {1: 16384, 2: 32768, 3: 32768}.get(panel, 65536)
+    return min(max(block_bytes // row_bytes // 32 * 32, 32 if row_bytes <= 1024 or panel > 3 else 16), 64)

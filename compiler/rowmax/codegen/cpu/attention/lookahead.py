@@ -1,76 +1,105 @@
 """Fetching the next block of K and V while the decode schedule computes this one.
 
-Memory gives its full bandwidth only to requests that come in order of address and at an even pace; a
-burst of prefetches is mostly dropped. So the inner loops each ask for a few lines, and a cursor keeps
-the requests in step with the multiply-adds.
+Memory gives its full bandwidth only to requests that come at an even pace; a burst of prefetches is mostly
+dropped. So the inner loops each ask for a few lines, and a cursor keeps the requests in step with the
+multiply-adds.
+
+A core has few requests of its own in flight. Its second cache adds more for each ascending *stream* of
+addresses that it sees, so a block is cut into parts that are fetched side by side. A stream is slow where it
+jumps, as at the end of a page, so each is a few rows further on than the one before.
+
+Where there is little arithmetic, it runs ahead of memory and some requests are dropped all the same. Each
+line is then asked for twice, a row apart.
 """
 
 from __future__ import annotations
 
 from rowmax.codegen.cpu.rows import ADDRESSES_AT_ONCE, CACHE_LINE, Rows, is_gathered, locate
 from rowmax.codegen.emitter import KernelEmitter
-from rowmax.codegen.walk import Walk
+from rowmax.codegen.matrix import Matrix
 from rowmax.expr.variables import KEY
-from rowmax.ir.control import each, when
+from rowmax.ir.control import each
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.types import itemsize
-from rowmax.ir.value import Value, as_value, ceil_div, minimum, select
+from rowmax.ir.value import Integer, Value, as_value, ceil_div, minimum, select
 
-_KEY_STEP = 16
-"""Lists are padded to a multiple of this, which every register tile's keys divide."""
 _ONE = 2**24
 """The cursor counts rows in fixed point."""
+_PARTS = 2
+"""The streams of each matrix."""
+
+
+def room(keys: int) -> int:
+    """For the addresses of two blocks of both matrices."""
+    return 4 * keys
+
+
+def _row_bytes(matrix: Matrix) -> int:
+    return matrix.columns * itemsize(matrix.dtype)
+
+
+def _reach(matrix: Matrix) -> int:
+    """A row that is looked up by itself may end in a line that no neighbour's prefetch covers."""
+    return _row_bytes(matrix) + CACHE_LINE * is_gathered(matrix)
+
+
+def _copy(source: Pointer, target: Pointer, count: int) -> None:
+    for i in range(0, count, ADDRESSES_AT_ONCE):
+        (target + i).store((source + i).load(ADDRESSES_AT_ONCE))
 
 
 class Lookahead:
-    def __init__(self, walk: Walk, emit: KernelEmitter, addresses: Pointer) -> None:
-        """`addresses` has room for two blocks of keys, and one more."""
-        self._keys, self._addresses = walk.tiling.keys, addresses
-        dense = [m for m in walk.streamed if m.column_stride is None]
-        self._lists = [Rows(m, emit, addresses + n * self._keys, 0) for n, m in enumerate(dense)]
-        self._bytes = max((m.columns * itemsize(m.dtype) for m in dense), default=0)
-        self._is_gathered = any(map(is_gathered, dense))
-        self._cursor, self._aim = stack("int64", 1), stack("int64", 1)
-        self._aim.store(as_value(-1))
+    """Each stream has a list: the addresses of its part of the next block, and then of the block after."""
 
-    def locate(self, emit: KernelEmitter, start: Value, end: Value, k: Rows, v: Rows) -> None:
-        """List a block's rows. If it was the one aimed at, no page needs to be looked up again."""
-        is_listed = self._aim.load().eq(start) if len(self._lists) == 2 else as_value(False)
-        with when(is_listed):
-            for listed, rows in zip(self._lists, (k, v), strict=False):
-                for i in each(0, self._keys, ADDRESSES_AT_ONCE):
-                    (rows.addresses + i).store((listed.addresses + i).load(ADDRESSES_AT_ONCE))
-        with when(~is_listed):
-            count = minimum(end - start, self._keys)
-            locate(emit, KEY, start, count, ceil_div(count, _KEY_STEP) * _KEY_STEP, k, v)
+    def __init__(self, keys: int, addresses: Pointer, k: Rows, v: Rows, *, twice: bool) -> None:
+        self._keys, self._span, self._addresses, self._current = keys, keys // _PARTS, addresses, (k, v)
+        self._fetched = {n: x.matrix for n, x in enumerate(self._current) if x.matrix.column_stride is None}
+        self._cursor, self._expected = stack("int64", 1), stack("int64", 1)
+        self._expected.store(as_value(-1))
+        self._twice = twice
+
+    def _list(self, matrix: int, part: Integer) -> Pointer:
+        return self._addresses + (part + matrix * _PARTS) * (2 * self._span)
+
+    def _shift(self, emit: KernelEmitter, first: Value, end: Value) -> None:
+        """Move all addresses a block nearer, and list the block at `first` as the furthest."""
+        span = self._span
+        for part in each(0, _PARTS):
+            furthest = []
+            for n, current in enumerate(self._current):
+                listed = self._list(n, part)
+                _copy(listed, current.addresses + part * span, span)
+                _copy(listed + span, listed, span)
+                furthest.append(Rows(current.matrix, emit, listed + span, 0))
+            start = minimum(first + part * span, end - 1)
+            locate(emit, KEY, start, end - start, as_value(span), *furthest)
 
     def begin(self, emit: KernelEmitter, start: Value, end: Value, work: Value) -> None:
-        """Aim at the block after the one at `start`, which takes at most `work` in the units of `advance`."""
-        first = minimum(start + self._keys, end - 1)
-        locate(emit, KEY, first, end - first, as_value(self._keys), *self._lists)
-        self._aim.store(first)
+        """List the rows of the block at `start`, which takes at most `work` in the units of `advance`."""
+        for ahead in each(select(self._expected.load().eq(start), 2, 0), 3):
+            self._shift(emit, start + ahead * self._keys, end)
+        self._expected.store(start + self._keys)
         self._cursor.store(as_value(0))
-        lists = (
-            select(self._lists[1].lies_in(self._lists[0]), 1, 2)
-            if len(self._lists) == 2
-            else len(self._lists)
-        )
-        self._pace = lists * self._keys * _ONE // work
+        self._pace = ceil_div(as_value(self._span * _ONE), work)
 
     def advance(self, work: int, work_per_key: int) -> None:
         """Note some work. The whole block takes at least `work_per_key` for each of its keys."""
-        lines = -(-work * len(self._lists) * self._bytes // (work_per_key * CACHE_LINE))
-        if not lines:
-            return
-        run = min(lines, -(-self._bytes // CACHE_LINE))
-        runs = -(-lines // run)
+        longest = max(map(_reach, self._fetched.values()), default=0)
+        lines = -(-work * longest // (work_per_key * _PARTS * CACHE_LINE))
         cursor = self._cursor.load()
-        for _ in range(runs):
-            row = Pointer.at((self._addresses + cursor // _ONE).load(), "int8")
-            place = row + cursor % _ONE * self._bytes // _ONE
-            for line in range(run):
-                (place + line * CACHE_LINE).prefetch(level=2)
-            if self._is_gathered:
-                (row + (self._bytes - 1)).prefetch(level=2)
-            cursor = cursor + self._pace * work // runs
+        for _ in range(lines):
+            self._request(cursor)
+            cursor = cursor + self._pace * work // lines
         self._cursor.store(cursor)
+
+    def _request(self, cursor: Value) -> None:
+        """One line of each stream."""
+        for n, matrix in self._fetched.items():
+            offset = cursor % _ONE * _reach(matrix) // _ONE
+            if is_gathered(matrix):
+                offset = minimum(offset, _row_bytes(matrix) - 1)
+            for part in range(_PARTS):
+                lead = (n * _PARTS + part) * self._span // (2 * _PARTS)
+                for row in range(lead, lead + 1 + self._twice):
+                    address = (self._list(n, part) + row + cursor // _ONE).load()
+                    (Pointer.at(address, "int8") + offset).prefetch(level=2)
