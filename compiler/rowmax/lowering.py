@@ -12,8 +12,9 @@ from rowmax import toolchain
 from rowmax.builders.signature import entry
 from rowmax.descriptions.base import Description, Mlir
 from rowmax.errors import CompileError
-from rowmax.ir.module import Module, named, new_module, parse_module, run_native
+from rowmax.ir.module import Module, named, new_module, parse_beside, parse_module, run_native
 from rowmax.ir.screen import as_text, screened
+from rowmax.passes import bodies
 from rowmax.passes.entries import publish_signature
 from rowmax.passes.launch_plan import launch_plan
 from rowmax.passes.native import add_native_entry
@@ -64,10 +65,18 @@ def lowered(what: Description | Mlir, target: Target) -> tuple[str, dict[str, An
 
 def compiled(what: Description | Mlir, target: Target) -> bytes:
     """The saved kernel. A GPU's is finished from the very host program that its launch plan is read from."""
-    text, signature = lowered(what, target)
+    with _finished(what, target) as (module, signature):
+        # The diagnostic for a user's module must point into the text that `_blame` reads.
+        private = bodies.set_aside(module) if signature.get("native") and not isinstance(what, Mlir) else None
+        if private:
+            module = parse_beside(toolchain.compile_host(module.text(), target))
+            bodies.put_back(module, private)
+        text = module.text()
     try:
         if target.kind == "cpu":
-            return toolchain.build(text, target, signature)
+            return toolchain.build(
+                text, target, signature, extra_flags=toolchain.FROM_SOURCES if private else ()
+            )
         program = intermediates(text, target)["hal.mlir"]
     except CompileError as error:
         if isinstance(what, Mlir):

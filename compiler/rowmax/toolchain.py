@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "build",
     "compile_count",
+    "compile_host",
     "compile_module",
     "dump_module",
     "flags",
@@ -49,6 +50,9 @@ IN_ORDER = ("--iree-hal-memoization=false", "--iree-hal-indirect-command-buffers
 """The host program records each command where it runs, even if all sizes are static."""
 FROM_HAL = ("--compile-from=hal",)
 """The input is the "hal.mlir" of a dump, in which the kernels are compiled already."""
+FROM_SOURCES = ("--compile-from=executable-sources",)
+"""The input is what `compile_host` gave."""
+_TO_SOURCES = "--compile-to=executable-sources"
 
 _compiled: list[None] = []  # Appending is atomic, unlike adding to a number.
 
@@ -92,8 +96,7 @@ def build(
     if target.kind != "cpu":
         limits.check_gpu_module(vmfb, target.kind)
     elif signature.get("direct") and limits.may_exceed(mlir):
-        sources = compile_module(mlir, target, extra_flags=[*extra_flags, "--compile-to=executable-sources"])
-        limits.check_text(sources.decode(), target.kind)
+        compile_host(mlir, target, extra_flags=extra_flags)
     return container.seal(vmfb, description, defaults or {}, signature=signature)
 
 
@@ -101,6 +104,13 @@ def compile_module(mlir: str, target: Target, *, extra_flags: Sequence[str] = ()
     """The plain vmfb of a module."""
     arguments = [*flags(target), *extra_flags]
     return cache.fetch(_key("vmfb", mlir, target, arguments), lambda: _compile(mlir, arguments))
+
+
+def compile_host(mlir: str, target: Target, *, extra_flags: Sequence[str] = ()) -> str:
+    """The module once IREE has decided what each launch takes, which must be within its limits."""
+    sources = compile_module(mlir, target, extra_flags=[*extra_flags, _TO_SOURCES]).decode()
+    limits.check_text(sources, target.kind)
+    return sources
 
 
 def _compile_stoppable(mlir: str, target: Target, *, extra_flags: Sequence[str]) -> bytes:
@@ -290,7 +300,7 @@ def _run(
 
 
 def _compile(mlir: str, arguments: Sequence[str], folder: str | None = None) -> bytes:
-    if FROM_HAL[0] not in arguments:
+    if FROM_HAL[0] not in arguments and _TO_SOURCES not in arguments:
         _compiled.append(None)
     return _attempt(mlir, arguments, folder)
 

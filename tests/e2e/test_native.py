@@ -46,3 +46,9 @@ def test_denormals_are_flushed_only_during_the_call(saved):
     tiny = np.float32(1e-40)
     assert not rowmax_runtime.load(saved)(q, k, np.full_like(v, tiny))[0].any()
     assert tiny * np.float32(2) > 0
+
+
+def test_variants_share_a_host_program_but_not_their_kernels():
+    arrays = qkv(1, 1, 3, 5, group=1, depth=4, width=4)
+    for mod in (lambda score, b, h, i, j: score * score, lambda score, b, h, i, j: score + score):
+        assert_close(rowmax.attention(*arrays, score_mod=mod), reference_attention(*arrays, score_mod=mod))

@@ -155,6 +155,14 @@ class Op:
     def move_after(self, other: Op) -> None:
         self.raw.move_after(other.raw)
 
+    def detach(self) -> None:
+        """Take it out of its block. It lives as long as this object."""
+        self.raw.detach_from_parent()
+
+    def attach(self) -> None:
+        """Put a detached op at the insertion point."""
+        ir.InsertionPoint.current.insert(self.raw)
+
     def copy(self, operands: Sequence[Value]) -> Op:
         """A copy at the insertion point, with other operands."""
         copy = Op(self.raw.clone(ir.InsertionPoint.current))

@@ -60,9 +60,19 @@ def run_native(op: Op, pipeline: str) -> None:
 
 def insert_text(text: str) -> None:
     """Add the top-level ops of `text` at the insertion point."""
-    parsed = Module(ir.Module.parse(text))
+    parsed = parse_beside(text)
     for op in parsed.body.ops:
         op.copy([])
+
+
+def parse_beside(text: str) -> Module:
+    """A module in the context of the one that is open, so that ops can move between them."""
+    return Module(ir.Module.parse(text))
+
+
+def same_text(first: Op, second: Op) -> bool:
+    texts = (op.raw.get_asm(use_local_scope=True, assume_verified=True) for op in (first, second))
+    return len(set(texts)) == 1
 
 
 def implicitly_nested(element: str) -> str:

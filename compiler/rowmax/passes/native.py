@@ -17,7 +17,7 @@ from rowmax.ir.attributes import UNIT, Syntax, segments
 from rowmax.ir.control import each, when
 from rowmax.ir.core import Op, create, identity, producer, replace_uses, retype
 from rowmax.ir.memory import Pointer, stack
-from rowmax.ir.module import Module
+from rowmax.ir.module import Module, same_text
 from rowmax.ir.types import I64, Type, itemsize, tensor
 from rowmax.ir.value import Integer, Value, as_value, emit, intrinsic, minimum, select
 from rowmax_runtime.memory import ALIGNMENT
@@ -91,12 +91,12 @@ def _join_executables(module: Module, entry: Op) -> Op | None:
     """Put the entry's kernels in one executable, so that one function can call them all. Gives its module."""
     names = set(map(_callee, entry.find(_DISPATCH)))
     found = [op for op in module.body.ops if op.name == "stream.executable" and op.get("sym_name") in names]
-    inner = [op.find("builtin.module")[0] for op in found]
+    inner = [op.body.ops[-2] for op in found]
     symbols: dict[str, Op] = {}
     repeated = []
     for op in (op for kernels in inner for op in kernels.body.ops):
         if (same := symbols.setdefault(op.get("sym_name"), op)) != op:
-            if str(same.raw) != str(op.raw):
+            if not same_text(same, op):
                 return None
             repeated.append(op)
     for op in repeated:
@@ -107,7 +107,7 @@ def _join_executables(module: Module, entry: Op) -> Op | None:
             op.move_after(inner[0].body.ops[-1])
         other.erase()
     found[0].set("sym_name", _NAME)
-    for dispatch in module.find(_DISPATCH):
+    for dispatch in (op for function in module.functions for op in function.find(_DISPATCH)):
         if _callee(dispatch) in names:
             dispatch.set("entry_points", [Syntax(f"@{_NAME}::@{_callee(dispatch)}")])
     return inner[0]
