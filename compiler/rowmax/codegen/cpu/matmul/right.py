@@ -17,6 +17,9 @@ from rowmax.ir.memory import Pointer
 from rowmax.ir.types import itemsize
 from rowmax.ir.value import Integer, Value, as_value, ceil_div, select
 
+_ROWS_AHEAD = 8
+"""Packing asks for a row this early. A block's rows are too short for the hardware to see a stream."""
+
 
 class Panels:
     """A block of up to `depth` rows, as f32 from `start` on."""
@@ -52,8 +55,8 @@ class Right:
     def along_column(self, row: Value, column: Value, lanes: int) -> Value:
         return self.elements.at({self._across: column}, self._down, row, lanes).value(self._by_columns)
 
-    def prefetch_at(self, row: Value, column: Value) -> None:
-        self.elements.at({self._down: row}, self._across, column).place_of(self._by_rows).prefetch(2)
+    def prefetch_at(self, row: Value, column: Value, level: int = 2) -> None:
+        self.elements.at({self._down: row}, self._across, column).place_of(self._by_rows).prefetch(level)
 
     def pack(self, rows: Span, columns: Span) -> None:
         tile, panels = self.panels.tile, self.panels
@@ -70,6 +73,8 @@ class Right:
                 self._copy(rows, columns, row, 0)
                 continue
             for column in each(0, whole, tile.columns):
+                for line in range(0, tile.columns, self._per_line):
+                    self.prefetch_at(rows.start + row + _ROWS_AHEAD, columns.start + column + line, 1)
                 for offset in range(0, tile.columns, tile.lanes):
                     vector = self.along_row(rows.start + row, columns.start + column + offset, tile.lanes)
                     (panels.at(row, column) + offset).store(vector)
