@@ -66,7 +66,7 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
     recent = Recent()
 
     def first_time(
-        given: tuple[Any, ...], named: dict[str, Any], originals: dict[str, Any]
+        given: tuple[Any, ...], named: dict[str, Any], originals: dict[str, Any], launch: Callable[..., Any]
     ) -> tuple[Call, Any]:
         call = describe(*given, **named)
         target, out = named.get("target"), named.get("out")
@@ -76,7 +76,7 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
                     from rowmax.api.tensors import autograd
 
                 return call, autograd.differentiated(name, call, target, out)
-            return call, run(call, target, out, lend)
+            return call, launch(call, target, out, lend)
         except ArgumentError as error:
             if not call.tables or "outside table" not in str(error):
                 raise
@@ -112,7 +112,7 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
         if not (
             is_plain and _fingerprint((*given, *named.values()) if named else given, key, found, addresses)
         ):
-            return first_time(given, named, originals)[1]
+            return first_time(given, named, originals, _run_described)[1]
         layout = _layout(*key)
         if (repeat := layout.repeat) is not None:
             try:
@@ -126,7 +126,8 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
                     recent.add(given, named, repeat)
                 layout.repeats += 1
                 return results
-        call, results = first_time(given, named, originals)
+        never_repeats = repeat is None and layout.calls >= 3
+        call, results = first_time(given, named, originals, _run_described if never_repeats else run)
         # A cache that grows makes calls that never come again, so the first of a kind is only counted.
         if 0 < layout.calls < 3 and repeat is None:
             if len(set(map(id, found))) < len(found):
@@ -137,6 +138,29 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
         return results
 
     return public
+
+
+def _run_described(call: Call, target: Any, out: Any, lend: Lender | None) -> Any:
+    """`run`, for a call that must be described each time, since it has a function to trace or makes arrays.
+
+    Its launch can still be repeated.
+    """
+    values = call.values
+    used = values if out is None else [*values, out]
+    key: list[Any] = [call.description, lend, out is None]
+    found: list[Any] = []
+    if not _fingerprint([*used, target], key, found, []) or list(map(id, found)) != list(map(id, used)):
+        return run(call, target, out, lend)
+    layout = _layout(*key)
+    if callable(layout.repeat) and (results := layout.repeat(*found)) is not MISS:
+        return results
+    results = run(call, target, out, lend)
+    if layout.calls == 1:
+        entry = kernel_for(call, target).loaded.direct
+        if entry is not None and (repeatable := entry.repeatable(values, out)) is not None:
+            layout.repeat = launcher(entry, repeatable, found, range(len(found)), None, lend)
+    layout.calls += 1
+    return results
 
 
 def _is_transformed(torch: Any) -> bool:

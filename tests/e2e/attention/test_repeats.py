@@ -264,3 +264,16 @@ def test_threads_may_repeat_one_call_on_different_arrays():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+def test_a_call_that_is_described_each_time_still_repeats_its_launch(monkeypatch):
+    """Its scale becomes an array, which is none of the caller's."""
+    caches, new = np.zeros((2, 1, 2, 9, 8), np.int8), np.float32(np.arange(2 * 2 * 6 * 8) % 50)
+    new = new.reshape(2, 1, 2, 6, 8)
+    for token in range(6):
+        scale = 0.5 if token % 2 else 1.0
+        options = {"k_scale": np.array(scale), "v_scale": np.array(scale)}
+        rowmax.append_kv(*caches, *new[:, :, :, token : token + 1], [token], **options)
+        assert_same(caches[:, :, :, token], np.int8(new[:, :, :, token] / scale))
+        if token == 4:
+            monkeypatch.delattr(operation, "run")
