@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import subprocess
 import sys
 import tempfile
 
+import rowmax.torch
 from benchmarks import peers
 from benchmarks.harness import OURS, Bench
 from benchmarks.peers import Problem
@@ -48,7 +50,15 @@ def run(bench: Bench) -> None:
         case = bench.case(
             str(tiny), peers.contenders(tiny, inputs, bench.threads), check=tiny.checker(*inputs)
         )
-        bench.goal("a warm tiny call", case.seconds[OURS] * 1e6, 40, " µs", at_most=True)
+        bench.goal("a warm tiny call against the fastest peer", case.speedup, 1)
+    if bench.wants(name := f"{tiny} by rowmax.torch"):
+        inputs = tiny.inputs()
+        q, k, v = map(peers.as_torch, inputs)
+        ours = functools.partial(rowmax.torch.scaled_dot_product_attention, q, k, v)
+        case = bench.case(
+            name, {OURS: ours, "torch": peers.torch_sdpa(tiny, inputs)}, check=tiny.checker(*inputs)
+        )
+        bench.goal("the same through the drop-in for torch", case.speedup, 1)
     if bench.wants("first compile"):
         seconds = min(_in_new_process(_FIRST_CALL) for _ in range(min(bench.rounds, 3)))
         bench.goal("the first call, with an empty cache", seconds, 3, " s", at_most=True)
