@@ -25,7 +25,7 @@ from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.structured import broadcast_indices
 from rowmax.ir.tensors import extent, unflatten
 from rowmax.ir.types import itemsize, round_up
-from rowmax.ir.value import Integer, Value, as_value, fma, minimum
+from rowmax.ir.value import Integer, Value, as_value, fma, minimum, select
 from rowmax.target import Target
 
 _TILE_ROWS = 6
@@ -59,7 +59,7 @@ class _Plan:
             "readers": readers * tokens * pitch,  # Queries and keys, decayed since the chunk began.
             "writers": tokens * pitch,  # Keys, decayed from their token to the newest.
             "scores": readers * tokens * tokens,
-            "updates": tokens * self.columns,
+            "updates": max(tokens * self.panel, _STEP_VECTORS * self.lanes),  # Of one panel.
             "beta": tokens,
         }
 
@@ -119,7 +119,7 @@ class _Workgroup:
             self._take(as_value(0), as_value(0))
             for start, count in chunks(self.plan.columns, _STEP_VECTORS * self.lanes):
                 old, new = (self._in_memory(b, start) for b in (Buffer.of(state), self.last_state))
-                _Panel(self, start, count, 1, old, new).advance(as_value(0), 1)
+                _Panel(self, as_value(0), start, count, 1, old, new).advance(1)
         with when(length.ne(1)):
             self._sequence(length)
 
@@ -136,7 +136,7 @@ class _Workgroup:
                 self._take(first + i, i)
             for start, count in chunks(self.plan.columns, self.plan.panel):
                 state = self._on_stack(start)
-                _Panel(self, start, count, _TILE_ROWS, state, state).advance(first, tokens)
+                _Panel(self, first, start, count, _TILE_ROWS, state, state).advance(tokens)
             for states in self.states:
                 for stacked, kept, count in self._state_rows(states, first):
                     copy(stacked, kept, count, self.lanes)
@@ -163,6 +163,11 @@ class _Workgroup:
     def _of_head(self, source: Value, token: Value) -> Pointer:
         return Buffer.of(source).at(self.batch, token, self.head)
 
+    def _beta(self, token: Value) -> Pointer:
+        assert self.problem.beta is not None
+        head = broadcast_indices(self.problem.beta, [0, 0, self.head])[2]
+        return Buffer.of(self.problem.beta).at(self.batch, token, head)
+
     def reader(self, n: int, i: Integer) -> Pointer:
         return self.stack["readers"] + (i + n * self.plan.tokens) * self.pitch
 
@@ -176,11 +181,8 @@ class _Workgroup:
         """Add a token to the chunk as its row i: all that does not depend on the state."""
         problem, lanes, arrays = self.problem, self.lanes, self.stack
         sources, decay = self._queries_and_key(token), problem.decay
-        values = self._of_head(problem.v, token) + self.column
-        copy(values, arrays["updates"] + i * self.plan.columns, self.plan.columns, lanes)
         if problem.beta is not None:
-            head = broadcast_indices(problem.beta, [0, 0, self.head])[2]
-            (arrays["beta"] + i).store(Buffer.of(problem.beta).at(self.batch, token, head).load())
+            (arrays["beta"] + i).store(self._beta(token).load())
         if decay is not None:
             decays = self._of_head(decay, token)
             shared = None if problem.decays_per_key else fast_exp(decays.load()).splat(lanes)
@@ -231,19 +233,29 @@ class _Workgroup:
             for n, row in enumerate(as_rows(sums, keys)):
                 store(self.score(n, i, first), keys, lane_sums(row))
 
-    def prefetch(self, token: Value, column: Integer) -> None:
-        """Ask for one panel's share of a token. Tokens lie too far apart for the hardware to foresee them."""
-        problem, panels = self.problem, -(-self.plan.columns // self.plan.panel)
-        by_key = self._queries_and_key(token)
-        if problem.decay is not None and problem.decays_per_key:
-            by_key.append(self._of_head(problem.decay, token))
-        by_column = [
-            self._of_head(problem.v, token),
-            *(self.out.at(self.batch, token, h) for h in self.out_heads),
-        ]
-        share = -(-self.depth // panels)
-        spans = [(row + column // self.plan.panel * share, share) for row in by_key]
-        for start, count in (*spans, *((row + self.column + column, self.plan.panel) for row in by_column)):
+    def values(self, token: Value) -> Pointer:
+        return self._of_head(self.problem.v, token) + self.column
+
+    def prefetch(self, token: Value, column: Integer, reader: int) -> None:
+        """Ask for a reader's share of what the panel at `column` fetches ahead for a token.
+
+        Tokens lie too far apart for the hardware to foresee them, and often in the same sets of a cache. So
+        only the rows that a chunk needs whole are fetched a chunk ahead, and the others a panel ahead.
+        """
+        problem, plan = self.problem, self.plan
+        later, share = token + plan.chunk, -(-self.depth // -(-plan.columns // plan.panel))
+        by_key = self._queries_and_key(later)
+        by_head: list[Pointer] = []
+        if problem.decay is not None:
+            (by_key if problem.decays_per_key else by_head).append(self._of_head(problem.decay, later))
+        if problem.beta is not None:
+            by_head.append(self._beta(later))
+        is_last = as_value(column + plan.panel) >= plan.columns
+        token, following = select(is_last, later, token), select(is_last, 0, column + plan.panel)
+        outputs = [self.out.at(self.batch, token, head, self.column) for head in self.out_heads]
+        spans = [(row + column // plan.panel * share, share) for row in by_key]
+        spans += [(row + following, plan.panel) for row in (self.values(token), *outputs)]
+        for start, count in [*spans, *((at, 1) for at in by_head)][reader :: self.readers]:
             for offset in range(0, count, CACHE_LINE // itemsize(start.dtype)):
                 (start + offset).prefetch(2)
 
@@ -252,17 +264,18 @@ class _Panel:
     """Some columns of the state, which a chunk reads and updates in register tiles of `rows` rows."""
 
     def __init__(
-        self, owner: _Workgroup, start: Integer, count: int, rows: int, old: State, new: State
+        self, owner: _Workgroup, first: Value, start: Integer, count: int, rows: int, old: State, new: State
     ) -> None:
-        self.owner, self.start, self.rows, self.old, self.new = owner, start, rows, old, new
+        """The chunk begins at token `first`, and the panel at column `start`."""
+        self.owner, self.first, self.start = owner, first, start
+        self.rows, self.old, self.new = rows, old, new
         self.spans = [(offset, min(count - offset, owner.lanes)) for offset in range(0, count, owner.lanes)]
 
-    def advance(self, first: Value, tokens: Integer) -> None:
-        owner = self.owner
+    def advance(self, tokens: Integer) -> None:
+        owner, first = self.owner, self.first
+        for j in each(0, tokens):
+            self._store(self._update_of(j), self._load(owner.values(first + j) + self.start))
         for top in each(0, tokens, self.rows):
-            if self.rows > 1:
-                for ahead in each(0, self.rows):
-                    owner.prefetch(first + top + ahead + owner.plan.chunk, self.start)
             if owner.problem.beta is not None:
                 self._correct(top)
             for n, head in enumerate(owner.out_heads):
@@ -283,14 +296,14 @@ class _Panel:
 
     def _update_of(self, j: Integer) -> Pointer:
         """u[j], which starts out as v[j]."""
-        return self.owner.stack["updates"] + (j * self.owner.plan.columns + self.start)
+        return self.owner.stack["updates"] + j * self.owner.plan.panel
 
     def _recall(self, n: int, top: Value) -> list[Sequence[Value]]:
         """What a tile of readers gets from the state, and from the chunk's tokens before the tile."""
         owner, rows = self.owner, [top + i for i in range(self.rows)]
         readers = [owner.reader(n, i) for i in rows]
 
-        def from_state(start: Integer, count: int, acc: list[Value]) -> list[Value]:
+        def from_rows(start: Integer, count: int, acc: list[Value]) -> list[Value]:
             for d in range(count):
                 acc = outer_product(
                     acc, [row + start + d for row in readers], self._load(self.old(start + d))
@@ -300,8 +313,15 @@ class _Panel:
         def from_token(j: Value, acc: list[Value]) -> list[Value]:
             return outer_product(acc, [owner.score(n, i, j) for i in rows], self._load(self._update_of(j)))
 
+        def from_state(start: Integer, count: int, acc: list[Value]) -> list[Value]:
+            if self.rows > 1:
+                owner.prefetch(self.first + top + start // run, self.start, n)
+            return fold_chunks(count, 2, acc, lambda d, size, sums: from_rows(start + d, size, sums))
+
+        # A burst of prefetches stalls, so the product pauses once for each token of the tile.
+        run = round_up(-(-owner.depth // self.rows), 2)
         acc = fold_chunks(
-            owner.depth, 2, [splat(0.0, owner.lanes)] * (self.rows * len(self.spans)), from_state
+            owner.depth, run, [splat(0.0, owner.lanes)] * (self.rows * len(self.spans)), from_state
         )
         return as_rows(loop(0, top, 1, acc, from_token), len(self.spans))
 
