@@ -30,6 +30,8 @@ _WHOLE = 128
 """A depth or a width up to this is not divided."""
 _PACKED_SIDE = 192
 """Of a block of weights that come packed. It stays in L2 while the next one arrives."""
+_SHORT_SIDE, _SHORT_BLOCK_ROWS = 128, 32
+"""Up to this many rows, the weights arrive sooner in blocks of this side. Both sides are whole panels."""
 _FEW_ROWS = 12
 _SHORT = 32
 """A function of up to this many nodes has the registers for several vectors at once."""
@@ -80,6 +82,7 @@ class Steps:
         self._chain, self._blocking, self._elements, self._extras = chain, blocking, elements, extras
         self._depth, self._width = map(Emitter(), (chain.depth, chain.width))
         self._a, self._function = elements.formula(chain.a, COLUMN), elements.formula(chain.pointwise, KEY)
+        self._is_one_pass = chain.depth.is_const(blocking.depth)
         self._left = Left(elements, chain.a, blocking.depth)
         self._between = stack("float32", blocking.rows * blocking.keys)
         self._b: Right | Packed
@@ -96,23 +99,33 @@ class Steps:
     def run(self, keys: Span, sums: RowPointers) -> None:
         """Set each row's sums to its product over these keys."""
         size, b, c = self._blocking, self._b, self._c
+        sides = size.depth, size.keys, size.columns
         if isinstance(b, Packed) or isinstance(c, Packed):
-            # A lone tile of rows waits for memory, which is faster in long runs.
-            is_lone, depth = self._elements.count <= size.tile.rows, size.depth
-            longest = maximum(self._depth, 1) if is_read_in_place(self._chain.a) else as_value(depth)
-            most_keys = size.rows // size.tile.rows * size.keys
-            self._by_tiles(keys, sums, select(is_lone, longest, depth), select(is_lone, most_keys, size.keys))
+            self._by_tiles(keys, sums, *self._sides_of_packed())
         elif size.is_large and self._a.is_dense and b.is_dense and c.is_dense:
             is_few = self._elements.count <= _FEW_ROWS
             with when(is_few):
                 self._unpacked(keys, sums, b, c)
             with when(~is_few):
-                self._by_tiles(keys, sums, size.depth, size.keys)
+                self._by_tiles(keys, sums, *sides)
         else:
-            self._by_tiles(keys, sums, size.depth, size.keys)
+            self._by_tiles(keys, sums, *sides)
 
-    def _by_tiles(self, own: Span, sums: RowPointers, most_depth: Integer, most_keys: Integer) -> None:
-        most_columns, b, c, height = self._blocking.columns, self._b, self._c, self._elements.count
+    def _sides_of_packed(self) -> tuple[Value, Value, Value]:
+        """The depth, the keys and the columns of a block. With few rows the time goes to reading it."""
+        size, height = self._blocking, self._elements.count
+        side = select(height <= _SHORT_BLOCK_ROWS, _SHORT_SIDE, _PACKED_SIDE)
+        depth = as_value(size.depth) if self._is_one_pass else side
+        # A lone tile of rows reads each panel just once, and memory is faster in long runs.
+        is_lone = height <= size.tile.rows
+        if is_read_in_place(self._chain.a):
+            depth = select(is_lone, maximum(self._depth, 1), depth)
+        return depth, select(is_lone, size.rows // size.tile.rows * size.keys, side), side
+
+    def _by_tiles(
+        self, own: Span, sums: RowPointers, most_depth: Integer, most_keys: Integer, most_columns: Integer
+    ) -> None:
+        b, c, height = self._b, self._c, self._elements.count
         depth, width = (Span(as_value(0), count) for count in (self._depth, self._width))
         between = strided(self._between, most_keys)
         for keys in _blocks(own, most_keys):
@@ -122,7 +135,7 @@ class Steps:
                     (~is_last, Block(b, _after(summed, depth, most_depth), keys)),
                     (is_last, Block(c, keys, _block(width.start, width, most_columns))),
                 ]
-                is_fresh = None if self._chain.depth.is_const(self._blocking.depth) else summed.start.eq(0)
+                is_fresh = None if self._is_one_pass else summed.start.eq(0)
                 done = functools.partial(self._activate, between, keys, is_last)
                 left = self._left.rows(summed.start, summed.count)
                 Block(b, summed, keys).multiply(height, left, between, is_fresh, following, done)

@@ -38,11 +38,11 @@ class Ahead:
     def fetch(self, address: Value, steps: int) -> Value:
         """Ask for what some steps cover from `address` on, and give the address after it.
 
-        A request takes a load's slot, so at a slow pace one does for all, and the hardware brings the rest.
+        A request takes a load's slot, so there is only one if that reaches every line.
         """
         Pointer.at(address, "int8").prefetch()
         if steps > 1:
-            with when(self.step > CACHE_LINE // 2):
+            with when(self.step * steps > CACHE_LINE):
                 for number in range(1, steps):
                     Pointer.at(address + self.step * number, "int8").prefetch()
         return address + self.step * steps

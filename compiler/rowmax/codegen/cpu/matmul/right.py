@@ -150,7 +150,7 @@ class Block:
         matrix, tile = self.matrix, self.matrix.tile
         count, tiles = ceil_div(self.columns.count, tile.columns), ceil_div(height, tile.rows)
         if isinstance(matrix, Packed):
-            visit = self._in_place(matrix, following, tiles)
+            visit = self._in_place(matrix, following, tiles, count)
         else:
             visit = self._on_stack(matrix, following, tiles, count)
         for number, rows in tile.cover(height):
@@ -173,8 +173,8 @@ class Block:
 
         return visit
 
-    def _in_place(self, matrix: Packed, following: Following, tiles: Value) -> _Visit:
-        """Each tile of rows asks for its share of the next block, and a lone one for its next panel."""
+    def _in_place(self, matrix: Packed, following: Following, tiles: Value, count: Value) -> _Visit:
+        """Each visit asks for a share of the next block. A lone tile of rows asks for its next panel."""
         dtype, stride = matrix.buffer.dtype, matrix.buffer.strides[0]
         start = matrix.address(self.rows.start, self.columns.start)
         pace = ceil_div(as_value(matrix.tile.columns * itemsize(dtype)), tiles)
@@ -184,7 +184,11 @@ class Block:
             is_next = condition & (tiles > 1)
             wanted = select(is_next, block.matrix.address(block.rows.start, block.columns.start), wanted)
             apart = select(is_next, block.matrix.buffer.strides[0], apart)
-        return lambda number, panel: (
-            Pointer.at(start + panel * stride, dtype),
-            Ahead(wanted + panel * apart + number * pace * self.rows.count, pace),
-        )
+
+        def visit(number: Value, panel: Value) -> tuple[Pointer, Ahead]:
+            # The shares go through a panel from end to end, since memory is faster in long runs.
+            turn = number * count + panel
+            share = wanted + turn // tiles * apart + turn % tiles * pace * self.rows.count
+            return Pointer.at(start + panel * stride, dtype), Ahead(share, pace)
+
+        return visit
