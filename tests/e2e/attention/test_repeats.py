@@ -277,3 +277,11 @@ def test_a_call_that_is_described_each_time_still_repeats_its_launch(monkeypatch
         assert_same(caches[:, :, :, token], np.int8(new[:, :, :, token] / scale))
         if token == 4:
             monkeypatch.delattr(operation, "run")
+
+
+def test_a_brief_call_ends_a_daemon_thread_at_exit(monkeypatch):
+    arrays = qkv(2, 1, 3, 57)
+    learn(*arrays, **LSE)
+    monkeypatch.setattr(invocation, "_exiting_thread", 0)
+    with pytest.raises(SystemExit):
+        rowmax.attention(*arrays, **LSE)

@@ -71,10 +71,11 @@ def launcher(
             addresses.append(f"{result}.data_ptr()")
         results.append(result)
     if plan.cost < native.BRIEF_COST and not plan.idle and (brief := entry.brief):
-        # With other calls running, this one may have to wait its turn. It is `DONE` if its status is 0.
+        # With other calls running it may have to wait its turn, and at exit a daemon thread must end.
+        is_free = f"not {name(invocation._running)} and {name(invocation)}._exiting_thread is None"
         packed = f"{name(entry.pack_addresses)}({', '.join(addresses)})"
         call = f"{name(brief)}.function({name(brief.words)}, {packed}, {name(plan.layout)})"
-        line(f"if not {name(invocation._running)} and not {call}: return {', '.join(results)}")
+        line(f"if {is_free} and {call} == {native.DONE}: return {', '.join(results)}")
     threads = name(plan.threads) if lend is None else f"{name(lend)}({name(plan)})"
     line(f"{name(entry)}.launch({name(plan)}, {threads}, {', '.join(addresses)})")
     line(f"return {', '.join(results)}")
