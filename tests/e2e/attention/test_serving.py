@@ -45,6 +45,13 @@ def test_page_sizes(cpu, sizes, page_size):
     cpu.check_paged(*qkv(*sizes), page_size, filled(sizes[0], sizes[3]))
 
 
+@pytest.mark.parametrize("page_size", [11, pytest.param(16, marks=pytest.mark.full)])
+def test_a_decoded_window_may_start_and_end_anywhere_in_a_page(cpu, page_size):
+    lengths = list(range(150, 174))
+    q, k, v = qkv(len(lengths), 1, 2, max(lengths), group=4)
+    cpu.check_paged(q, k, v, page_size, lengths, causal="bottom_right", window=(117, None))
+
+
 def test_sequences_may_share_pages_or_have_none():
     q, k, v = qkv(3, 2, 1, 32)
     k_pages, v_pages, table = to_pages(k[:1], v[:1], [32], 16)

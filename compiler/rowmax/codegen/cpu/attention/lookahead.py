@@ -14,10 +14,10 @@ line is then asked for twice, a row apart.
 
 from __future__ import annotations
 
-from rowmax.codegen.cpu.rows import ADDRESSES_AT_ONCE, CACHE_LINE, Rows, is_gathered, locate
+from rowmax.codegen.cpu.attention.pages import locate_keys
+from rowmax.codegen.cpu.rows import ADDRESSES_AT_ONCE, CACHE_LINE, Rows, is_gathered
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.matrix import Matrix
-from rowmax.expr.variables import KEY
 from rowmax.ir.control import each
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.types import itemsize
@@ -72,7 +72,7 @@ class Lookahead:
                 _copy(listed + span, listed, span)
                 furthest.append(Rows(current.matrix, emit, listed + span, 0))
             start = minimum(first + part * span, end - 1)
-            locate(emit, KEY, start, end - start, as_value(span), *furthest)
+            locate_keys(emit, start, end, span, furthest)
 
     def begin(self, emit: KernelEmitter, start: Value, end: Value, work: Value) -> None:
         """List the rows of the block at `start`, which takes at most `work` in the units of `advance`."""
