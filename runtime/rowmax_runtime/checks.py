@@ -264,10 +264,8 @@ def _sequence_lengths(text: Any, signature: Signature) -> _Lengths:
 
 
 def _all_below(values: Array, limit: int, lowest: int = 0) -> bool:
-    if values.size > 64:
-        return bool(values.min() >= lowest and values.max() < limit)
-    few = values.ravel().tolist()  # A NumPy reduction takes microseconds to start.
-    return not few or (min(few) >= lowest and max(few) < limit)
+    # `min` and `max` take microseconds to start, as all of NumPy's reductions do.
+    return not values.size or lowest <= values.item(values.argmin()) <= values.item(values.argmax()) < limit
 
 
 _KINDS: dict[str, Callable[[Description, Signature], Check]] = {
