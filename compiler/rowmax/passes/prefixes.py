@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from rowmax.codegen.emitter import KernelEmitter
@@ -40,6 +40,8 @@ _KEY_STEP = 32
 _SMALLEST_CALL = {"cpu": 2**13, "cuda": 2**20, "rocm": 2**20}
 """The keys of all sequences and heads for which a page table must have room, or the search would show."""
 _GPU_THREADS = 64
+_CPU_SEQUENCES = 64
+"""A CPU's workgroup plans for so many, since fewer take less time than waking a thread."""
 _MOST_TABLE_AXES = 12
 """With more, the plan might not fit among the words that a launch takes."""
 
@@ -94,7 +96,7 @@ def _is_paged(problem: AttentionProblem) -> bool:
 class _Search:
     def __init__(self, problem: AttentionProblem, schedule: Schedule, target: Target) -> None:
         self._problem, (self._pages, of_v) = problem, problem.pages
-        self._threads = 1 if target.kind == "cpu" else _GPU_THREADS
+        self._threads, self._run = (1, _CPU_SEQUENCES) if target.kind == "cpu" else (_GPU_THREADS, 1)
         self.sequence, self.heads = self._pages.sequence, dict(problem.batch)
         self.sequences = self.heads.pop(self.sequence)
         self.tiling, self._split_keys = schedule.prefill, schedule.split_keys
@@ -134,11 +136,19 @@ class _Search:
         plan = tensors.empty("int32", [len(_Field), host(ex.select(is_on, self.seats, self.sequences))])
         self.most_splits, self.hands = (grid.on_host(host, x) for x in (self.most_splits, self.hands))
         for name, body in (("match_pages", self._match), ("seat_rows", self._seat)):
-            count = host(ex.select(is_on, self.sequences, 0))
+            count = host(ex.select(is_on, grid.ceil_div(self.sequences, self._run), 0))
             with launch(name, count, [plan], threads=self._threads) as kernel:
-                body(kernel.workgroup, _Plan(Buffer.of(kernel.outputs[0])), Party(self._threads))
+                fields, party = _Plan(Buffer.of(kernel.outputs[0])), Party(self._threads)
+                for sequence in self._own_sequences(kernel.workgroup):
+                    body(sequence, fields, party)
             (plan,) = kernel.results
         return plan
+
+    def _own_sequences(self, workgroup: Value) -> Iterable[Value]:
+        if self._run == 1:
+            return [workgroup]
+        first = workgroup * self._run
+        return each(first, minimum(first + self._run, Emitter()(self.sequences)))
 
     def _evaluator(self, *exprs: Expr) -> Callable[..., Value]:
         """Gives `value(expr, sequence, key=0)` for any of these."""

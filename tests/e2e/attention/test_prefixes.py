@@ -30,6 +30,7 @@ BATCHES = {
     "beside-a-long-chunk": [(700, 700, 0, 0), *[(1, 300 + b, 0, 288) for b in range(5)]],
     "split": [(2, 620, 0, 608), (3, 630, 0, 608)],
     "two-go-further": [(1, 600, 0, 592 if b < 2 else 272) for b in range(7)],
+    "many-sequences": [(1, 290 + b % 7, 0 if b % 3 < 2 else 2, 288) for b in range(70)],
     "too-few": [(1, 300, 0, 0), (1, 300, 0, 288), (1, 300, 2, 0)],
 }
 
