@@ -23,10 +23,13 @@ PROBLEMS = [
 ]
 BEYOND_CACHE = 100e6
 """Bytes of K and V from which a case is judged against the speed of memory."""
+_MEMORY = "the memory's bandwidth where that is the limit"
+_ARITHMETIC = "the FMA peak where that is the limit"
 
 
 def run(bench: Bench) -> None:
-    cases, grouped, shares = [], [], []
+    cases, grouped = [], []
+    shares: dict[str, list[float]] = {_MEMORY: [], _ARITHMETIC: []}
     for problem in PROBLEMS:
         if not bench.wants(str(problem)):
             continue
@@ -45,8 +48,11 @@ def run(bench: Bench) -> None:
         cases.append(case)
         if problem.heads != problem.kv_heads:
             grouped.append(case)
-            shares += [100 * max(of_peak, of_memory)] * (size > BEYOND_CACHE)
+        if size > BEYOND_CACHE:
+            # The higher share is that of the limit which would take longer by itself.
+            shares[_MEMORY if of_memory >= of_peak else _ARITHMETIC].append(100 * max(of_memory, of_peak))
     bench.goal("against the fastest peer, geometric mean", geometric_mean(c.speedup for c in cases), 1.5)
     bench.goal("against the fastest peer, worst shape", lowest(c.speedup for c in cases), 1.0)
     bench.goal("grouped heads, geometric mean", geometric_mean(c.speedup for c in grouped), 2.5)
-    bench.goal("share of memory bandwidth or FMA peak beyond the cache, worst shape", lowest(shares), 80, "%")
+    for limit, found in shares.items():
+        bench.goal(f"beyond the cache, the share of {limit}, worst shape", lowest(found), 80, "%")

@@ -31,7 +31,7 @@ def run(bench: Bench) -> None:
     quantised = [
         _quantised(bench, p, dtype) for p in QUANTISED for dtype in types if bench.wants(f"{p} {dtype}")
     ]
-    bench.goal("paged time over contiguous, worst case", 1 / lowest(paged), 1.15, at_most=True)
+    bench.goal("paged time over contiguous, worst case", 1 / lowest(paged), 1.05, at_most=True)
     bench.goal("an 8-bit cache against f32, worst case", lowest(quantised), 1.5)
     if bench.wants(name := f"a step of {STEP[0]} and {STEP[1]}"):
         bench.goal("a mixed step's time over its parts'", 1 / _step(bench, name), 1.05, at_most=True)
