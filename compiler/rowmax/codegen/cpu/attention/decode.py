@@ -5,6 +5,7 @@ K and V are read once, in place, for all the query heads of a group, and widened
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from rowmax.codegen.cpu.attention import lookahead
 from rowmax.codegen.cpu.attention.online import Online, with_common_arrays
 from rowmax.codegen.cpu.attention.workgroup import Arrays, Block
 from rowmax.codegen.cpu.microkernel import as_rows, outer_product
-from rowmax.codegen.cpu.rows import CACHE_LINE, chunks, fold_chunks, fold_unrolled, locate
+from rowmax.codegen.cpu.rows import chunks, fold_chunks, fold_unrolled, locate
 from rowmax.codegen.cpu.transposes import lane_sums
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.steps import SoftmaxStep
@@ -40,16 +41,15 @@ from rowmax.schedule import Tiling
 
 _VECTORS_PER_STEP = 8
 _WEIGHED_AT_ONCE = 3
-_LIGHT_WORK = 4
-"""With no more multiply-adds for each line of K, the arithmetic runs far ahead of memory."""
-_AVX2_SUMS = 12
-"""What 16 registers hold of a tile, beside its shorter side and one vector of the other."""
+_LIGHT_WORK = 0.5
+"""With no more multiply-adds for each byte of K, the arithmetic runs far ahead of memory."""
 
 
 def _streams(tiling: Tiling) -> int:
     """The keys, or the vectors of columns, of a register tile."""
     lanes, panel, most = (tiling.options[name] for name in ("lanes", "panel", "streams"))
-    return min(most, max(_AVX2_SUMS // panel, 1)) if lanes == 8 else most
+    # AVX2's 16 registers hold the sums, a vector of each stream, and one of a row. A lone row needs less.
+    return min(most, max(15 // (panel + 1), 1)) if lanes == 8 and panel > 1 else most
 
 
 def _pitch(tiling: Tiling) -> int:
@@ -108,7 +108,7 @@ class Decode(Online):
         super().__init__(walk, step, emit, arrays(walk.tiling, self.depth, self.width))
         self.panel, self.streams = walk.tiling.options["panel"], _streams(walk.tiling)
         self.keys, self.v_factor = walk.tiling.keys, self.v.factor
-        twice = self.panel * CACHE_LINE // (self.lanes * itemsize(self.k.matrix.dtype)) <= _LIGHT_WORK
+        twice = self.panel / itemsize(self.k.matrix.dtype) <= _LIGHT_WORK
         self.lookahead = lookahead.Lookahead(self.keys, self.stack["next_rows"], self.k, self.v, twice=twice)
 
     def padded_rows(self) -> Value:
@@ -197,15 +197,20 @@ class Decode(Online):
 
         def multiply(first: Value, count: int, acc: list[Value]) -> list[Value]:
             self.lookahead.advance(count * size, self.depth + self.width)
-            for key in (first + i for i in range(count)):
-                values = self.v.load_run(self.v[key], column, size)
-                acc = outer_product(
-                    acc, [self._at("scores", row + j, key) for j in range(self.panel)], values
-                )
+            places = [self._at("scores", row + j, first) for j in range(self.panel)]
+            # NEON multiplies by one lane of a vector, so a single load serves four keys.
+            quads = [at.load(count) for at in places] if lanes == count == 4 else []
+            for i in range(count):
+                values = self.v.load_run(self.v[first + i], column, size)
+                if quads:
+                    pairs = itertools.product((quad[i] for quad in quads), values)
+                    acc = [fma(*pair, old) for pair, old in zip(pairs, acc, strict=True)]
+                else:
+                    acc = outer_product(acc, [at + i for at in places], values)
             return acc
 
         acc = [at.load(lanes) * rescale[n // len(offsets)] for n, at in enumerate(tile)]
-        unroll = max(_VECTORS_PER_STEP // len(offsets), 1)
+        unroll = 4 if lanes == 4 else max(_VECTORS_PER_STEP // len(offsets), 1)
         for at, value in zip(tile, fold_unrolled(0, block.count, unroll, acc, multiply), strict=True):
             at.store(value)
 

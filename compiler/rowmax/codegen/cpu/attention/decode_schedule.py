@@ -11,9 +11,9 @@ def decode_tilings(shape: ScheduleInputs, lanes: int, registers: int) -> list[Ti
     """The default, and then its neighbours."""
     # With more rows, the prefill schedule wins. On AVX2 its register tile needs a third vector of them.
     rows = 16 if lanes == 8 else 15
-    group, streams = shape.group or 2, _streams(shape, registers)
+    group, streams = shape.group or 2, _streams(shape, lanes, registers)
     panel = group if group in streams else 3 if group % 3 == 0 else 4
-    keys = _keys(shape, panel, in_threes=lanes == 8 and panel * streams[panel] == 16)
+    keys = _keys(shape, panel, in_threes=lanes == 8 and panel > 2 and streams[panel] == 4)
     choices = [(keys, panel, streams[panel]), (keys, panel, streams[panel] // 2)]
     choices += [(other, panel, streams[panel]) for other in (16, 32, 64, 128)]
     choices += [(keys, other, streams[other]) for other in streams if 1 < other <= group]
@@ -23,8 +23,10 @@ def decode_tilings(shape: ScheduleInputs, lanes: int, registers: int) -> list[Ti
     ]
 
 
-def _streams(shape: ScheduleInputs, registers: int) -> dict[int, int]:
+def _streams(shape: ScheduleInputs, lanes: int, registers: int) -> dict[int, int]:
     """For each height of a register tile, its most keys. Many rows of K at once slow the prefetchers."""
+    if registers > 16 and lanes == 4:  # NEON's four pipes need 16 sums in flight.
+        return {1: 8, 2: 8, 3: 4, 4: 4, 5: 4, 7: 2}
     if registers > 16:
         return {1: 4, 2: 4, 3: 4, 4: 4, 5: 2, 7: 2}
     # Widening f8 takes registers of its own.
@@ -40,6 +42,6 @@ def _keys(shape: ScheduleInputs, panel: int, *, in_threes: bool) -> int:
     """A longer block spreads the cost of its softmax, but the next is then fetched from further ahead."""
     row_bytes = shape.depth * itemsize(shape.k_dtype) + shape.width * itemsize(shape.v_dtype)
     if in_threes and row_bytes < 2048:
-        return 96 if row_bytes <= 512 else 48
+        return 96 if row_bytes <= 512 and panel == 4 else 48
     block_bytes = {1: 16384, 2: 32768, 3: 32768}.get(panel, 65536)
     return min(max(block_bytes // row_bytes // 32 * 32, 32 if row_bytes <= 1024 or panel > 3 else 16), 64)
