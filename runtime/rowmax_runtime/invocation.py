@@ -16,10 +16,10 @@ from rowmax_runtime.errors import ArgumentError, RowmaxError
 _PATIENCE_SECONDS = 0.05
 
 # Each change to these is one atomic step, so no lock is needed, and KeyboardInterrupt can leave none held.
-_running: dict[devices.Session, int] = {}
+running: dict[devices.Session, int] = {}
 """The session and the thread of each call, in the order of their arrival."""
 _waiting: dict[devices.Session, "queue.SimpleQueue[None]"] = {}
-_exiting_thread: int | None = None
+exiting_thread: int | None = None
 
 
 def invoke(session: devices.Session, inputs: Any, outputs: Any, may_stop: bool) -> None:
@@ -28,17 +28,17 @@ def invoke(session: devices.Session, inputs: Any, outputs: Any, may_stop: bool) 
     Ctrl-C ends it early if it `may_stop`, which suits a long call that changes none of its arguments.
     """
     try:
-        _running[session] = threading.get_ident()  # Inside, since KeyboardInterrupt may follow any call.
-        if len(_running) > 1 and devices.is_capped and session.cores:
+        running[session] = threading.get_ident()  # Inside, since KeyboardInterrupt may follow any call.
+        if len(running) > 1 and devices.is_capped and session.cores:
             _wait(session)
-        if _exiting_thread is not None and _exiting_thread != threading.get_ident():
+        if exiting_thread is not None and exiting_thread != threading.get_ident():
             raise SystemExit  # Ends a daemon thread without a word.
         if may_stop:
             failure = interrupts.run(session.watch, _attempt, session, inputs, outputs)
         else:
             failure = _attempt(session, inputs, outputs)
     finally:
-        _running.pop(session, None)
+        running.pop(session, None)
         if _waiting:
             _wake()
     if failure is not None:
@@ -49,7 +49,7 @@ def _admitted(absent: Collection[int | None] = ()) -> list[devices.Session]:
     """The earliest calls, as far as the thread count covers them. Those on the same workers count once."""
     crews: dict[int, int] = {}
     admitted, limit = [], devices.get_num_threads()
-    for session, thread in _running.copy().items():
+    for session, thread in running.copy().items():
         if session.cores and thread not in absent:
             crews[session.crew] = session.cores
             if len(crews) > 1 and sum(crews.values()) > limit:
@@ -80,7 +80,7 @@ def _wait(session: devices.Session) -> None:
 def _is_main_in_a_handler() -> bool:
     main = threading.main_thread().ident or 0
     if main == threading.get_ident():
-        return list(_running.copy().values()).count(main) > 1
+        return list(running.copy().values()).count(main) > 1
     frame = sys._current_frames().get(main)
     return frame is None or frame.f_code not in (_attempt.__code__, _wait.__code__)
 
@@ -115,12 +115,12 @@ def _explain(text: str) -> Exception:
 @atexit.register
 def _finish_calls() -> None:
     # A daemon thread that came back from IREE while the interpreter shuts down would abort the process.
-    global _exiting_thread
-    _exiting_thread = threading.get_ident()
-    while _running:
+    global exiting_thread
+    exiting_thread = threading.get_ident()
+    while running:
         time.sleep(0.001)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_running.clear)
+    os.register_at_fork(after_in_child=running.clear)
     os.register_at_fork(after_in_child=_waiting.clear)

@@ -249,7 +249,7 @@ def test_a_brief_call_takes_its_turn_while_another_is_running(monkeypatch):
     arrays, invoked, invoke = qkv(2, 1, 3, 57), [], invocation.invoke
     learn(*arrays, **LSE)
     monkeypatch.setattr(invocation, "invoke", lambda *given: invoked.append(given) or invoke(*given))
-    monkeypatch.setitem(invocation._running, "a session", 0)
+    monkeypatch.setitem(invocation.running, "a session", 0)
     monkeypatch.setattr(devices, "is_capped", False)
     assert_close(rowmax.attention(*arrays, **LSE), reference_attention(*arrays, **LSE))
     assert len(invoked) == 1
@@ -282,6 +282,6 @@ def test_a_call_that_is_described_each_time_still_repeats_its_launch(monkeypatch
 def test_a_brief_call_ends_a_daemon_thread_at_exit(monkeypatch):
     arrays = qkv(2, 1, 3, 57)
     learn(*arrays, **LSE)
-    monkeypatch.setattr(invocation, "_exiting_thread", 0)
+    monkeypatch.setattr(invocation, "exiting_thread", 0)
     with pytest.raises(SystemExit):
         rowmax.attention(*arrays, **LSE)

@@ -117,7 +117,7 @@ def test_a_handler_may_call_or_wait_for_calls_and_an_interrupted_call_gives_up_i
         try:
             direct(small, small)
         except KeyboardInterrupt:
-            print(ThreadPoolExecutor(1).submit(works).result(60), len(invocation._running))
+            print(ThreadPoolExecutor(1).submit(works).result(60), len(invocation.running))
     """
     assert run(WATCHED + script, threads="1") == ["True", "True", "True", "0"]
 

@@ -72,7 +72,7 @@ def launcher(
         results.append(result)
     if plan.cost < native.BRIEF_COST and not plan.idle and (brief := entry.brief):
         # With other calls running it may have to wait its turn, and at exit a daemon thread must end.
-        is_free = f"not {name(invocation._running)} and {name(invocation)}._exiting_thread is None"
+        is_free = f"not {name(invocation.running)} and {name(invocation)}.exiting_thread is None"
         packed = f"{name(entry.pack_addresses)}({', '.join(addresses)})"
         call = f"{name(brief)}.function({name(brief.words)}, {packed}, {name(plan.layout)})"
         line(f"if {is_free} and {call} == {native.DONE}: return {', '.join(results)}")
