@@ -25,7 +25,7 @@ from rowmax.expr.variables import ROW
 from rowmax.ir.attention import LOWEST
 from rowmax.ir.control import each
 from rowmax.ir.memory import Pointer
-from rowmax.ir.types import itemsize, round_up
+from rowmax.ir.types import round_up
 from rowmax.ir.value import (
     Integer,
     Value,
@@ -41,8 +41,6 @@ from rowmax.schedule import Tiling
 
 _VECTORS_PER_STEP = 8
 _WEIGHED_AT_ONCE = 3
-_LIGHT_WORK = 0.5
-"""With no more multiply-adds for each byte of K, the arithmetic runs far ahead of memory."""
 
 
 def _streams(tiling: Tiling) -> int:
@@ -108,7 +106,7 @@ class Decode(Online):
         super().__init__(walk, step, emit, arrays(walk.tiling, self.depth, self.width))
         self.panel, self.streams = walk.tiling.options["panel"], _streams(walk.tiling)
         self.keys, self.v_factor = walk.tiling.keys, self.v.factor
-        twice = self.panel / itemsize(self.k.matrix.dtype) <= _LIGHT_WORK
+        twice = bool(walk.tiling.options.get("twice"))
         self.lookahead = lookahead.Lookahead(self.keys, self.stack["next_rows"], self.k, self.v, twice=twice)
 
     def padded_rows(self) -> Value:

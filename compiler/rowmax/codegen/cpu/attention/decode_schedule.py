@@ -17,8 +17,10 @@ def decode_tilings(shape: ScheduleInputs, lanes: int, registers: int) -> list[Ti
     choices = [(keys, panel, streams[panel]), (keys, panel, streams[panel] // 2)]
     choices += [(other, panel, streams[panel]) for other in (16, 32, 64, 128)]
     choices += [(keys, other, streams[other]) for other in streams if 1 < other <= group]
+    # For so few heads and so little widening, one query's arithmetic runs far ahead of memory.
+    twice = int(group <= {4: 4, 2: 1}.get(itemsize(shape.k_dtype), 0))
     return [
-        Tiling(rows, keys, rows, options={"lanes": lanes, "panel": panel, "streams": streams})
+        Tiling(rows, keys, rows, options={"lanes": lanes, "panel": panel, "streams": streams, "twice": twice})
         for keys, panel, streams in dict.fromkeys(choices)
     ]
 
