@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from benchmarks import openvino_peer, peers
+from benchmarks import peers
 from benchmarks.harness import OURS, Bench, geometric_mean, lowest
 from benchmarks.peers import Problem
 from rowmax.codegen.cpu.backend import CpuBackend
@@ -24,7 +24,7 @@ def run(bench: Bench) -> None:
                 continue
             inputs = problem.inputs(dtype)
             calls = {OURS: peers.ours(problem, inputs), "torch": peers.torch_sdpa(problem, inputs)}
-            calls[openvino_peer.NAME] = peers.openvino_sdpa(problem, inputs, bench.threads)
+            calls |= peers.in_openvino(problem, inputs, bench.threads)
             if dtype == "float16":  # It has no bf16 attention on a CPU.
                 calls["ort Attention"] = peers.onnx_attention(problem, inputs, bench.threads)
             others = {"rowmax f32": peers.ours(problem, problem.inputs())}

@@ -21,6 +21,8 @@ NAME = "OpenVINO"
 def compiled(model: Any, threads: int, precision: str = "f32") -> Callable[[Any], Any]:
     """A function from the inputs, as a list or by name, to the first output. Neither is copied.
 
+    Given None, it takes the inputs of its last call.
+
     `model` is OpenVINO's own, or an ONNX model's path or bytes. Without `precision`, OpenVINO would
     compute f32 models in bf16 on a CPU that can.
     """

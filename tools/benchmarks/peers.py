@@ -90,7 +90,7 @@ def contenders(problem: Problem, inputs: list[np.ndarray], threads: int) -> dict
         calls["ort MHA/GQA"] = _multi_head_attention(problem, inputs, threads)
     elif problem.causal and (problem.batch == 1 or problem.queries in (1, problem.keys)):
         calls["ort MHA/GQA"] = _group_query_attention(problem, inputs, threads)
-    calls[openvino_peer.NAME] = openvino_sdpa(problem, inputs, threads)
+    calls |= in_openvino(problem, inputs, threads)
     # Stock IREE is wrong for a causal region or a head dim over 128, and too slow to wait for when large.
     if (not problem.causal or problem.queries == 1) and problem.dim <= 128 and problem.flops < 4e9:
         calls["stock IREE"] = _stock_iree(problem, inputs)
@@ -122,9 +122,12 @@ def torch_sdpa(problem: Problem, inputs: list[np.ndarray]) -> Call:
     )
 
 
-def openvino_sdpa(problem: Problem, inputs: list[np.ndarray], threads: int) -> Call:
-    """With static shapes. It has no head groups, so K and V are repeated, or a group becomes more rows."""
-    ov, operators = openvino_peer.openvino, openvino_peer.operators
+def in_openvino(problem: Problem, inputs: list[np.ndarray], threads: int) -> dict[str, Call]:
+    """Its own operator, and the plain products, which it fuses in another way. Shapes are static.
+
+    It has no head groups, so K and V are repeated, or a group becomes more rows.
+    """
+    ov, op = openvino_peer.openvino, openvino_peer.operators
     (q, k, v), mask, group = inputs, _causal_mask(problem), problem.heads // problem.kv_heads
     is_causal = problem.causal and problem.queries == problem.keys
     if is_causal:
@@ -135,11 +138,27 @@ def openvino_sdpa(problem: Problem, inputs: list[np.ndarray], threads: int) -> C
         feeds.append(np.where(np.tile(mask, (group, 1)), 0, -np.inf).astype(q.dtype)[None, None])
     precision = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}[q.dtype.name]
     element = getattr(ov.Type, precision)
-    parameters = [operators.parameter(x.shape, element) for x in feeds]
-    model = ov.Model([operators.scaled_dot_product_attention(*parameters, causal=is_causal)], parameters)
-    run = openvino_peer.compiled(model, threads, precision)
-    tensors = [ov.Tensor(x.view(f"f{x.itemsize}"), x.shape, element) for x in feeds]
-    return lambda: run(tensors).view(q.dtype).reshape(q.shape)
+
+    def products(q: Any, k: Any, v: Any, *masks: Any) -> Any:
+        scores = op.multiply(op.matmul(q, k, False, True), op.constant(problem.dim**-0.5, element))
+        return op.matmul(op.softmax(functools.reduce(op.add, masks, scores), 3), v, False, False)
+
+    def bound(form: Callable[..., Any]) -> Call:
+        parameters = [op.parameter(x.shape, element) for x in feeds]
+        run = openvino_peer.compiled(ov.Model([form(*parameters)], parameters), threads, precision)
+        run([ov.Tensor(x.view(f"f{x.itemsize}"), x.shape, element) for x in feeds])
+
+        def call(_alive: object = feeds) -> Any:
+            return run(None).view(q.dtype).reshape(q.shape)
+
+        return call
+
+    forms: dict[str, Callable[..., Any]] = {
+        "SDPA": functools.partial(op.scaled_dot_product_attention, causal=is_causal)
+    }
+    if not is_causal:  # The products could skip nothing.
+        forms["MatMul"] = products
+    return {f"{openvino_peer.NAME} {name}": bound(form) for name, form in forms.items()}
 
 
 def _session(node: Any, feeds: dict[str, np.ndarray], threads: int) -> Any:
