@@ -144,6 +144,7 @@ def test_a_stored_schedule_that_would_overflow_the_stack_is_not_used(file):
         assert schedule_for(HOST, shape_of(SPEC)) == backend_for(HOST).schedule(shape_of(SPEC))
 
 
+@pytest.mark.quick("None-64", "7-576-cpu:x86-64-v3", "1-1-")
 @pytest.mark.parametrize("target", ["cpu:x86-64-v2", "cpu:x86-64-v3", "cpu:znver4", "cpu:neoverse-v1"])
 @pytest.mark.parametrize("dim", [1, 64, 255, 576])
 @pytest.mark.parametrize("group", [None, 1, 7])

@@ -98,7 +98,7 @@ class BlockMap:
         keep, score = split_exclusion(safe)
         self._blocks = Blocks(keep, split_bias(score, keep)[1], (_FIRST_ROW, _LAST_ROW))
         self._sources = _sources(spec, mods, arrays, at)
-        self.cell = surveyed_on and self._cell(surveyed_on)
+        self.cell = None if surveyed_on is None else self._cell(surveyed_on)
         """The rows and the keys of a cell of the mask's map, if it has one."""
 
     def _too_many(self) -> ArgumentError:

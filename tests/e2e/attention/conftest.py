@@ -5,9 +5,9 @@ from support.executors import ARM, EMULATED, SCHEDULES, Executor, executor, full
 @pytest.fixture(
     params=[
         "cpu",
-        *EMULATED[:2],
+        EMULATED[0],
         "gpu",
-        *full(*EMULATED[2:], "cuda:sm_90", "cpu:x86-64-v2", "cpu:x86-64-v3", *SCHEDULES, ARM[1]),
+        *full(*EMULATED[1:], "cuda:sm_90", "cpu:x86-64-v2", "cpu:x86-64-v3", *SCHEDULES, ARM[1]),
     ]
 )
 def on(request):

@@ -48,6 +48,7 @@ def test_the_result_has_the_kind_of_q():
     assert isinstance(rowmax.attention(torch.from_numpy(q), k, v, **LSE)[0], torch.Tensor)
 
 
+@pytest.mark.full
 def test_bshd_with_every_option(cpu, sizes):
     q, k, v = qkv(*sizes)
     options = everything(*q.shape[:3], sizes[3])

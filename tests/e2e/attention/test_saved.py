@@ -79,6 +79,7 @@ def test_paged_kernel(tmp_path):
         )  # It checks less, but stays in bounds.
 
 
+@pytest.mark.full
 def test_varlen_kernel(tmp_path):
     queries, keys = [9, 1], np.int32([30, 1100])
     (q, k, v), options = qkv(2, 1, 9, 1100), everything(2, 2, 9, 1100)

@@ -31,7 +31,7 @@ def test_paged_f8_with_every_option(on, sizes):
     on.check_paged(q, k, v, 5, filled(len(q), sizes[3]), **options)
 
 
-@pytest.mark.quick("cpu", "sm_80", "gpu")
+@pytest.mark.quick("cpu-mixed", "gpu")
 @pytest.mark.parametrize("lengths", RAGGED)
 def test_varlen_with_every_option(on, lengths):
     queries, keys = RAGGED[lengths]

@@ -19,7 +19,7 @@ STEPS = {
 }
 
 
-@pytest.mark.quick("cpu", "gpu")
+@pytest.mark.full
 @pytest.mark.parametrize("step", STEPS)
 def test_an_8_bit_step_with_every_option(on, step):
     queries, keys = STEPS[step]

@@ -44,7 +44,7 @@ def check_resources(kernel):
     return report
 
 
-@pytest.mark.quick("sm_80", "gfx942", "gfx1100")
+@pytest.mark.full
 @pytest.mark.parametrize("target", [name for name in GPUS if name != "cuda:sm_90"])  # See test_hopper.py.
 def test_head_dim_128_fits_every_target(target):
     kernel = compiled(target)

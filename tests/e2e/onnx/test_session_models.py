@@ -82,7 +82,7 @@ def test_tokens_and_lengths_that_the_model_has_no_rows_for(minilm):
     assert np.isfinite(minilm.run(None, feeds)[0]).all()
 
 
-@pytest.mark.quick("minilm")
+@pytest.mark.full
 @pytest.mark.parametrize(("name", "layers", "expand"), [("minilm", 6, False), ("smollm2-opset18", 2, True)])
 def test_a_session_takes_what_fuse_wrote(name, layers, expand):
     peer = session(path := model_path(name, layers))

@@ -61,7 +61,7 @@ def test_generate_batch_on_a_pretrained_model():
     assert tokens == one_by_one(model, given)
 
 
-@pytest.mark.quick("llama-")
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "batches"), [("llama", True), ("gemma2", True), ("mistral", False), ("llama4_text", False)]
 )

@@ -91,6 +91,7 @@ def llvm_ir(files):
     return name, files[name]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("target", "instruction", "kind", "intrinsic"), INSTRUCTIONS)
 def test_matrix_instruction(target, instruction, kind, intrinsic):
     total, m, n, k = re.search(r"_(F\d+)_(\d+)x(\d+)x(\d+)", instruction).groups()

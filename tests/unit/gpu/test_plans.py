@@ -25,6 +25,7 @@ def plans(target, dtypes, depth, width):
     return [Plan(machine_for(target), shape.walk, tiling) for tiling in (schedule.prefill, schedule.decode)]
 
 
+@pytest.mark.full
 @every_gpu
 def test_every_head_dim_to_256_has_a_schedule(target):
     for dtypes, depth in itertools.product(TYPES, [1, *range(15, 256, 16), 256]):
