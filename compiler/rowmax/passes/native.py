@@ -20,16 +20,14 @@ from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.module import Module, same_text
 from rowmax.ir.types import I64, Type, itemsize, tensor
 from rowmax.ir.value import Integer, Value, as_value, emit, intrinsic, minimum, select
+from rowmax.passes.team import FLUSH_DENORMALS, NO_PIPELINE, POINTER
 from rowmax_runtime.memory import ALIGNMENT
 from rowmax_runtime.native import DONE, LOCATE, REFUSED, Words
 
 _NAME = "rowmax_native"
-_POINTER, _BUFFER, _STAND_IN = Type("!llvm.ptr"), Type("!hal.buffer"), tensor("int8", (64,))
-_AS_WRITTEN = {
-    "translation_info": Syntax("#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>")
-}
+_BUFFER, _STAND_IN = Type("!hal.buffer"), tensor("int8", (64,))
+_AS_WRITTEN = {"translation_info": NO_PIPELINE}
 _PRIVATE = {"sym_visibility": "private", **_AS_WRITTEN}
-_FLUSH_DENORMALS = 0x8040  # The FTZ and DAZ bits of MXCSR, which IREE sets while a kernel runs.
 _DISPATCH, _IMPORT, _EXPORT, _SPLAT = (
     "flow.dispatch",
     "hal.tensor.import",
@@ -51,7 +49,7 @@ def add_native_entry(module: Module, signature: Mapping[str, Any]) -> bool:
     ranks = [len(tensor["shape"]) for tensor in (*signature["arguments"], *signature["results"])]
     # Inside an LLVM function, which it would be inlined in, IREE does not lower every arithmetic op.
     settings = {**_PRIVATE, "no_inline": UNIT}
-    with first.before(), tensors.function(f"{_NAME}_host", [_POINTER] * 3, settings) as (arguments, results):
+    with first.before(), tensors.function(f"{_NAME}_host", [POINTER] * 3, settings) as (arguments, results):
         results.append(_run(entry, ranks, *(Pointer(argument, "int64", 8) for argument in arguments)))
     _add_locator(module, kernels)
     return True
@@ -159,7 +157,7 @@ def _run(entry: Op, ranks: Sequence[int], session: Pointer, addresses: Pointer, 
     status.store(as_value(REFUSED))
     own_mode, mode = stack("int32", 1), stack("int32", 1)
     intrinsic("llvm.x86.sse.stmxcsr", [own_mode.value])
-    mode.store(own_mode.load() | _FLUSH_DENORMALS)
+    mode.store(own_mode.load() | FLUSH_DENORMALS)
     intrinsic("llvm.x86.sse.ldmxcsr", [mode.value])
     with contextlib.ExitStack() as conditions:
         given, *sizes = (x for x in entry.body.arguments if x.type == I64)
@@ -282,10 +280,10 @@ def _add_locator(module: Module, kernels: Op) -> None:
         }
         # Only an LLVM function's address can be taken before IREE lowers the module.
         function = create("llvm.func", attributes=settings | _PRIVATE, regions=1)
-        with function.add_block([_POINTER] * 3).build() as arguments:
+        with function.add_block([POINTER] * 3).build() as arguments:
             create("llvm.return", [emit("func.call", arguments, I64, {"callee": Syntax(f"@{_NAME}_host")})])
         with tensors.function(name, [Type("!stream.binding"), I64], dict(_AS_WRITTEN)) as ((_, word), _):
-            address = emit("llvm.mlir.addressof", [], _POINTER, {"global_name": Syntax(f"@{_NAME}")})
+            address = emit("llvm.mlir.addressof", [], POINTER, {"global_name": Syntax(f"@{_NAME}")})
             Pointer.at(word, "int64").store(emit("llvm.ptrtoint", [address], I64))
     settings = {"sym_visibility": "public", "iree.abi.stub": UNIT}
     with module.body.build(), tensors.function(LOCATE, [_BUFFER, I64], settings, "util") as (given, results):

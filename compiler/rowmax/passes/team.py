@@ -21,9 +21,9 @@ from rowmax.ir.types import I32, I64, Type
 from rowmax.ir.value import Value, as_value, constant, emit, intrinsic, maximum, minimum, select
 from rowmax.passes.entries import has_direct_entry
 
-_POINTER = Type("!llvm.ptr")
-_NO_PIPELINE = Syntax("#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>")
-_FLUSH_DENORMALS = 0x8040  # The FTZ and DAZ bits of MXCSR.
+POINTER = Type("!llvm.ptr")
+NO_PIPELINE = Syntax("#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>")
+FLUSH_DENORMALS = 0x8040  # The FTZ and DAZ bits of MXCSR, which IREE sets while a kernel runs.
 # The words that a team shares. The counter has a cache line to itself.
 _COUNTER, _END, _SIZE, _FLOAT_MODE, _CAPTURES = 0, 8, 9, 10, 11
 # Neighbouring workgroups share K and V, or weights, so a thread takes several at a time.
@@ -46,9 +46,9 @@ class JoinTeam:
 
 def _join_team(function: Op) -> None:
     name = f"{function.get('sym_name')}_member"
-    settings = {"sym_visibility": "private", "translation_info": _NO_PIPELINE, "no_inline": UNIT}
+    settings = {"sym_visibility": "private", "translation_info": NO_PIPELINE, "no_inline": UNIT}
     *ops, end = function.body.ops
-    with function.before(), tensors.function(name, [_POINTER], settings) as ((argument,), _):
+    with function.before(), tensors.function(name, [POINTER], settings) as ((argument,), _):
         shared = Pointer(argument, "int64", 8)
         # IREE flushes denormals on the calling thread, and a row must not depend on who computes it.
         own_mode = stack("int32", 1)
@@ -112,16 +112,16 @@ def _add_glue(member: str) -> None:
             "sym_visibility": "private",
             "function_type": Type(f"!llvm.func<void ({', '.join(map(str, arguments))})>"),
             "linkage": Syntax("#llvm.linkage<internal>"),
-            "translation_info": _NO_PIPELINE,
+            "translation_info": NO_PIPELINE,
         }
         return create("llvm.func", attributes=settings, regions=1).add_block(arguments)
 
     # Only an LLVM function's address can be taken before IREE lowers the module.
-    with function(f"{member}_callback", [_POINTER]).build() as arguments:
+    with function(f"{member}_callback", [POINTER]).build() as arguments:
         create("func.call", arguments, attributes={"callee": Syntax(f"@{member}")})
         create("llvm.return")
     # IREE refuses indirect calls. This passes its first four arguments to the function that the fifth is.
-    types = [_POINTER, _POINTER, I32, I32, I64]
+    types = [POINTER, POINTER, I32, I32, I64]
     with function(f"{member}_jump", types, no_inline=UNIT, passthrough=Syntax('["naked"]')).build():
         create(
             "llvm.inline_asm",
@@ -164,10 +164,10 @@ def _start(member: str, table: Value, captured: list[Value]) -> None:
         is_parallel = has_team & (minimum(count, size) > 1)
         with when(is_parallel):
             # A thread that the region has to start inherits this one's mode, and keeps it for good.
-            mode.store((shared + _FLOAT_MODE).as_type("int32").load() & ~_FLUSH_DENORMALS)
+            mode.store((shared + _FLOAT_MODE).as_type("int32").load() & ~FLUSH_DENORMALS)
             intrinsic("llvm.x86.sse.ldmxcsr", [mode.value])
             operands = [
-                emit("llvm.mlir.addressof", [], _POINTER, {"global_name": Syntax(f"@{member}_callback")}),
+                emit("llvm.mlir.addressof", [], POINTER, {"global_name": Syntax(f"@{member}_callback")}),
                 shared.value,
                 size.to("int32"),  # Always the whole team: libgomp ends the threads that a region leaves out.
                 constant(0, I32),
