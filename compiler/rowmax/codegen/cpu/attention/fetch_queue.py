@@ -11,7 +11,7 @@ from rowmax.codegen.cpu.rows import CACHE_LINE, is_gathered
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.matrix import Matrix
 from rowmax.expr.nodes import Expr
-from rowmax.ir.control import each
+from rowmax.ir.control import each, when
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.types import itemsize
 from rowmax.ir.value import Integer, Value, as_value, maximum, minimum
@@ -36,7 +36,7 @@ class Queue:
         self._cursor.store(self._length)
 
     def add(self, first: Integer, end: Value, address: Callable[[Value], Value]) -> None:
-        """Append as many rows as there is room for. There must be one in all before the first `take`."""
+        """Append as many rows as there is room for."""
         places, end = (
             self._addresses + (self._length - first),
             minimum(end, first + self._room - self._length),
@@ -49,15 +49,21 @@ class Queue:
         self.add(first, end, lambda at: emit.child({index: at})(matrix.address))
 
     def take(self, passes: Integer) -> Callable[[Integer], None]:
-        """Gives `fetch(number)`, to call in each pass of a loop. At the end it repeats the last piece."""
-        cursor, last = self._cursor.load(), self._length * self._pieces - 1
+        """Gives `fetch(number)`, to call in each pass of a loop.
+
+        Most passes find the queue empty. They skip its arithmetic, which a core that is shared with
+        another thread has no slots to spare for.
+        """
+        cursor = self._cursor.load()
+        left = self._length * self._pieces - cursor
         self._cursor.store(cursor + passes)
 
         def fetch(number: Integer) -> None:
-            piece = minimum(cursor + number, last)
-            row = Pointer.at((self._addresses + piece // self._pieces).load(), "int8")
-            start = row + piece % self._pieces * self._bytes
-            for offset in self._offsets:
-                (start + offset).prefetch(level=2)
+            with when(left > number):
+                piece = cursor + number
+                row = Pointer.at((self._addresses + piece // self._pieces).load(), "int8")
+                start = row + piece % self._pieces * self._bytes
+                for offset in self._offsets:
+                    (start + offset).prefetch(level=2)
 
         return fetch

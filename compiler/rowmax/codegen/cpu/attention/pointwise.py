@@ -168,9 +168,9 @@ class Pointwise(Workgroup):
         """With this block's rows in the order of their use, and then the next block's first factors."""
         walk, after = self.walk, block.start + block.count
         self.queue.clear()
-        later = [rows for rows in self.streamed if rows.matrix not in walk.streamed[: len(walk.products)]]
-        for rows in later or self.streamed[-1:]:
-            self.queue.add(0, block.count, rows.__getitem__)
+        for rows in self.streamed:
+            if rows.matrix not in walk.streamed[: len(walk.products)]:
+                self.queue.add(0, block.count, rows.__getitem__)
         for product in walk.products:
             end = minimum(self.end_key, after + walk.tiling.keys)
             self.queue.add_rows(block.emit, product.streamed, walk.inner, after, end)
