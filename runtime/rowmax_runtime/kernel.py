@@ -14,11 +14,15 @@ from rowmax_runtime.errors import ArgumentTypeError, LoadError
 from rowmax_runtime.gpu import DEVICE_TYPES, GpuEntry
 from rowmax_runtime.plain import CpuExecutor, Executor, PlainEntry
 from rowmax_runtime.queued import QueuedEntry
+from rowmax_runtime.repeats.launches import launcher
+from rowmax_runtime.repeats.shortcuts import Recent, is_array
+from rowmax_runtime.repeats.writing import MISS
 from rowmax_runtime.signature import Signature
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 _Entry = Callable[[Sequence[Any], Any], list[Any]]
 _MAP_FROM_BYTES = 1 << 20
+_NO_NAMES: Mapping[str, Any] = {}
 
 
 class Kernel:
@@ -41,6 +45,7 @@ class Kernel:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise LoadError(f"the kernel's signature cannot be used: {error}") from None
         self.argument_count = len(self._signature.arguments)
+        self._recent = Recent()
         self._entry: _Entry
         if executor is None:
             self._entry = _open(contents, self._signature, guards, most_threads)
@@ -65,7 +70,25 @@ class Kernel:
         values: Sequence[Any] = given
         if named or len(given) != self.argument_count:
             values = arguments.gather(self._signature, self._defaults, given, named)
-        return self.run(values, out)
+        if not isinstance(entry := self._entry, DirectEntry):
+            return self.run(values, out)
+        whole = (*values, out)
+        for shortcut in self._recent.shortcuts:
+            if (results := shortcut(whole, _NO_NAMES)) is not MISS:
+                return results
+        results = self.run(values, out)
+        self._remember(entry, values, out)
+        return results
+
+    def _remember(self, entry: DirectEntry, values: Sequence[Any], out: Any) -> None:
+        """Let calls like this one, which has passed, skip the checks of their layout."""
+        used = [*values, *[out] * (out is not None)]
+        if not (values and all(map(is_array, used))) or type(values[0]) is list:
+            return
+        is_due = self._recent.is_due(tuple([getattr(value, "shape", None) for value in used]))
+        if is_due and (repeatable := entry.repeatable(values, out)) is not None:
+            launch = launcher(entry, repeatable, used, range(len(used)), None, None)
+            self._recent.add((*values, out), _NO_NAMES, launch)
 
     @property
     def direct(self) -> DirectEntry | None:

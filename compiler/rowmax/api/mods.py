@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from rowmax.descriptions.variant import BATCH, HEAD, KV_IDX, Q_IDX, Mods
@@ -21,6 +21,9 @@ class TracedMods(NamedTuple):
     tables: Tables
     words: tuple[int, ...]
     """The numbers that they read when the kernel runs."""
+
+    def _rowmax_parts(self) -> tuple[Hashable, list[Any]]:
+        return (self.mods, self.words), self.tables.sources
 
 
 def trace_mods(

@@ -1,18 +1,21 @@
-"""The arrays that the pointwise function of `gemm_gemm` reads."""
+"""Tracing the pointwise function of `gemm_gemm`, and the arrays that it reads."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rowmax.api.call import ahead_of_time
 from rowmax.descriptions.gemm_gemm import element
-from rowmax.errors import ArgumentTypeError
-from rowmax.expr.nodes import Expr
+from rowmax.errors import ArgumentError, ArgumentTypeError
+from rowmax.expr.nodes import Expr, Kind
+from rowmax.expr.variables import SCORE
 from rowmax.spec import FLOATS
 from rowmax.trace.lookup import Tables
 from rowmax.trace.table import as_float32
+from rowmax.trace.tracer import trace
 from rowmax_runtime import arrays
 
 
@@ -44,6 +47,47 @@ class Operands(Tables):
             self.captured[id(source)] = source, len(self.given) - 1
         number = self.captured[id(source)][1]
         return element(number, self.described[number][1])
+
+
+class TracedPointwise(NamedTuple):
+    function: Expr
+    operands: Operands
+
+    def _rowmax_parts(self) -> tuple[Hashable, list[Any]]:
+        operands = self.operands
+        return (self.function, operands.slots, operands.words), [*operands.given, *operands.sources]
+
+
+def trace_pointwise(pointwise: Callable[..., Any] | None, operands: Sequence[Any]) -> TracedPointwise:
+    if not isinstance(operands, tuple | list):
+        raise ArgumentTypeError(
+            f"operands is a {type(operands).__name__}; it must be a tuple, such as (bias,)"
+        )
+    if pointwise is None:
+        if operands:
+            raise ArgumentError("operands were given without a pointwise function to receive them")
+        return TracedPointwise(SCORE, Operands())
+    for is_last in (False, True):
+        extras = Operands()
+        elements = [extras.add(operand, f"operands[{number}]") for number, operand in enumerate(operands)]
+        function = trace(pointwise, (SCORE, *elements), Kind.F32, extras, "pointwise")
+        if is_last or extras.is_settled():
+            break
+    return TracedPointwise(function, extras)
+
+
+def with_traced_pointwise(
+    given: tuple[Any, ...], named: dict[str, Any], place: int
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of one call, with its operands traced into `pointwise`, which has this position."""
+    is_given = len(given) > place
+    if (pointwise := given[place] if is_given else named.get("pointwise")) is None:
+        return given, named
+    named = dict(named)
+    traced = trace_pointwise(pointwise, named.pop("operands", ()))
+    if is_given:
+        return (*given[:place], traced, *given[place + 1 :]), named
+    return given, named | {"pointwise": traced}
 
 
 def _narrowed(value: Any, name: str) -> Any:

@@ -8,6 +8,7 @@ passed is remembered by all that was checked, and then repeated on other address
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
@@ -16,18 +17,20 @@ import numpy as np
 
 from rowmax import forks
 from rowmax.api.call import Call, described, kernel_for, makers, run
-from rowmax.api.mods import TracedMods, with_traced_mods
-from rowmax.api.repeats.launches import launcher
-from rowmax.api.repeats.queued import Queued
-from rowmax.api.repeats.shortcuts import CALLS_PER_SHORTCUT, SCALARS, Recent
-from rowmax.api.repeats.writing import MISS
+from rowmax.api.mods import with_traced_mods
+from rowmax.api.operands import with_traced_pointwise
 from rowmax.errors import ArgumentError
 from rowmax_runtime import arrays
 from rowmax_runtime.arrays import address_of
 from rowmax_runtime.direct import Lender
 from rowmax_runtime.memory import ALIGNMENT, LOW_ADDRESSES
+from rowmax_runtime.repeats.launches import launcher
+from rowmax_runtime.repeats.queued import Queued
+from rowmax_runtime.repeats.shortcuts import CALLS_PER_SHORTCUT, SCALARS, Recent
+from rowmax_runtime.repeats.writing import MISS
 
 P = ParamSpec("P")
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _SEQUENCES = frozenset({list, tuple})
 _NO_ARRAYS = SCALARS | _SEQUENCES
@@ -64,9 +67,11 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
     name = describe.__name__
     makers[name] = functools.partial(operation, describe)
     recent = Recent()
+    parameters = list(inspect.signature(describe).parameters)
+    pointwise = parameters.index("pointwise") if "pointwise" in parameters else None
 
     def first_time(
-        given: tuple[Any, ...], named: dict[str, Any], originals: dict[str, Any], launch: Callable[..., Any]
+        given: tuple[Any, ...], named: dict[str, Any], untraced: _Arguments, launch: Callable[..., Any]
     ) -> tuple[Call, Any]:
         call = describe(*given, **named)
         target, out = named.get("target"), named.get("out")
@@ -80,7 +85,7 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
         except ArgumentError as error:
             if not call.tables or "outside table" not in str(error):
                 raise
-            raise explained(error, given, originals) from None
+            raise explained(error, *untraced) from None
 
     def explained(error: ArgumentError, given: tuple[Any, ...], named: dict[str, Any]) -> ArgumentError:
         tables = described(public, *given, **named).tables  # Only these know their variables.
@@ -102,7 +107,9 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
         return eager(torch, given, originals)
 
     def eager(torch: Any, given: tuple[Any, ...], originals: dict[str, Any]) -> Any:
-        named = with_traced_mods(originals) if originals else originals
+        untraced, named = (given, originals), with_traced_mods(originals) if originals else originals
+        if pointwise is not None:
+            given, named = with_traced_pointwise(given, named, pointwise)
         key: list[Any] = [describe, lend, *named]
         found: list[Any] = []
         addresses: list[int] = []
@@ -112,7 +119,7 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
         if not (
             is_plain and _fingerprint((*given, *named.values()) if named else given, key, found, addresses)
         ):
-            return first_time(given, named, originals, _run_described)[1]
+            return first_time(given, named, untraced, _run_described)[1]
         layout = _layout(*key)
         if (repeat := layout.repeat) is not None:
             try:
@@ -120,14 +127,14 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
                     return repeat.launch(found, addresses)
                 results = repeat(*found)
             except ArgumentError as error:
-                raise explained(error, given, originals) if "outside table" in str(error) else error from None
+                raise explained(error, *untraced) if "outside table" in str(error) else error from None
             if results is not MISS:
                 if not layout.repeats % CALLS_PER_SHORTCUT:
                     recent.add(given, named, repeat)
                 layout.repeats += 1
                 return results
         never_repeats = repeat is None and layout.calls >= 3
-        call, results = first_time(given, named, originals, _run_described if never_repeats else run)
+        call, results = first_time(given, named, untraced, _run_described if never_repeats else run)
         # A cache that grows makes calls that never come again, so the first of a kind is only counted.
         if 0 < layout.calls < 3 and repeat is None:
             if len(set(map(id, found))) < len(found):
@@ -141,7 +148,7 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
 
 
 def _run_described(call: Call, target: Any, out: Any, lend: Lender | None) -> Any:
-    """`run`, for a call that must be described each time, since it has a function to trace or makes arrays.
+    """`run`, for a call that must be described each time, since that makes arrays or views.
 
     Its launch can still be repeated.
     """
@@ -176,7 +183,10 @@ def needs_autograd(inputs: Sequence[Any]) -> bool:
 
 
 def _fingerprint(values: Sequence[Any], key: list[Any], found: list[Any], addresses: list[int]) -> bool:
-    """Add the options and the layouts to `key`, and the arrays to `found`. False if they cannot be told."""
+    """Add the options and the layouts to `key`, and the arrays to `found`. False if they cannot be told.
+
+    An object of our own that holds arrays gives its options and those arrays by `_rowmax_parts`.
+    """
     for value in values:
         kind = type(value)
         if kind is np.ndarray:
@@ -188,11 +198,6 @@ def _fingerprint(values: Sequence[Any], key: list[Any], found: list[Any], addres
         elif kind is tuple and SCALARS.issuperset(kinds := tuple(map(type, value))):
             key += (kinds, value)
             continue
-        elif kind is TracedMods:
-            key += (value.mods, value.words)
-            if not _fingerprint(value.tables.sources, key, found, addresses):
-                return False
-            continue
         elif kind is list and {int}.issuperset(map(type, value)):
             key += (list, len(value))
             address = 0
@@ -202,7 +207,13 @@ def _fingerprint(values: Sequence[Any], key: list[Any], found: list[Any], addres
                 return False
             continue
         elif not (address := _add_tensor(value, key)):
-            return False
+            if not hasattr(kind, "_rowmax_parts"):
+                return False
+            options, held = value._rowmax_parts()
+            key += (kind, options, len(held))
+            if not _fingerprint(held, key, found, addresses):
+                return False
+            continue
         found.append(value)
         addresses.append(address)
     return True

@@ -11,17 +11,14 @@ import numpy as np
 from rowmax.api.arguments import flag, floats
 from rowmax.api.call import Call, ahead_of_time
 from rowmax.api.devices import target_of
-from rowmax.api.operands import Operands
+from rowmax.api.operands import TracedPointwise, trace_pointwise
 from rowmax.api.operation import operation
 from rowmax.descriptions.base import Operand, Size
 from rowmax.descriptions.gemm_gemm import GemmGemm
 from rowmax.errors import ArgumentError, ArgumentTypeError
-from rowmax.expr.nodes import Kind
-from rowmax.expr.variables import SCORE
 from rowmax.ops.packed_weights import PackedWeights, panels_of
 from rowmax.target import Target
 from rowmax.trace.numbers import OF_OPTIONS
-from rowmax.trace.tracer import trace
 from rowmax_runtime import arrays
 
 Shape = tuple[int, ...]
@@ -52,19 +49,9 @@ def gemm_gemm(
     """
     b, c, panel_width, described = _matrices(a, b, c, target)
     sizes = _sizes(*described)
-    if not isinstance(operands, tuple | list):
-        raise ArgumentTypeError(
-            f"operands is a {type(operands).__name__}; it must be a tuple, such as (bias,)"
-        )
-    if pointwise is None and operands:
-        raise ArgumentError("operands were given without a pointwise function to receive them")
-    for is_last in (False, True):
-        extras, function = Operands(), SCORE
-        elements = [extras.add(operand, f"operands[{number}]") for number, operand in enumerate(operands)]
-        if pointwise is not None:
-            function = trace(pointwise, (SCORE, *elements), Kind.F32, extras, "pointwise")
-        if is_last or extras.is_settled():
-            break
+    function, extras = (
+        pointwise if isinstance(pointwise, TracedPointwise) else trace_pointwise(pointwise, operands)
+    )
 
     # Weights often come as `w.T`, which would otherwise be copied at each call.
     transposed: tuple[str, ...] = ()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -48,6 +48,9 @@ class PackedWeights:
     def unpack(self) -> NDArray[Any]:
         """The matrix, as a new NumPy array."""
         return from_panels(self._panels, self.shape[1])
+
+    def _rowmax_parts(self) -> tuple[Hashable, list[Any]]:
+        return self.shape, [self._panels]
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("packed weights cannot be changed; pack the new weights instead")

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from rowmax.api.repeats.shortcuts import CALLS_PER_SHORTCUT, SCALARS, Recent
-from rowmax.api.repeats.writing import MISS
 from rowmax.api.tensors.operators import autocast
 from rowmax.errors import ArgumentError, ArgumentTypeError
 from rowmax.spec import finite
 from rowmax.torch import calls, checks, library
 from rowmax.torch.calls import Band
+from rowmax_runtime.repeats.shortcuts import SCALARS, Recent
+from rowmax_runtime.repeats.writing import MISS
 
 _recent = Recent()
 
@@ -88,13 +85,8 @@ def scaled_dot_product_attention(
 def _remember(given: tuple[Any, ...], band: Band, scale: float | None, heads_last: bool) -> None:
     """Let calls like this one, whose tensors the kernel takes as they are, skip all that led here."""
     q, k, v = given[:3]
-    if next(_calls(q.shape, k.shape)) % CALLS_PER_SHORTCUT == 1 and q.numel() and v.shape[3]:
+    if _recent.is_due((q.shape, k.shape)) and q.numel() and v.shape[3]:
         _recent.add(given, {}, calls.repeated(q, v, band, scale, heads_last))
-
-
-@functools.lru_cache(maxsize=512)
-def _calls(*shapes: torch.Size) -> Iterator[int]:
-    return itertools.count()
 
 
 def _shapes(q: Tensor, k: Tensor, v: Tensor) -> str:

@@ -10,9 +10,9 @@ from support.forms import pack, to_pages, varlen_reference
 
 import rowmax
 from rowmax.api import attention, operation
-from rowmax.api.repeats import shortcuts
 from rowmax.testing import reference_attention
 from rowmax_runtime import devices, invocation
+from rowmax_runtime.repeats import shortcuts
 
 LSE = {"return_lse": True}
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -51,6 +52,29 @@ def test_any_rows_share_a_kernel(depth, keys, width, dtype):
         assert_close(between, expected)
         assert_close(out, expected @ c.astype(np.float64))
     assert toolchain.compile_count() <= before + 1
+
+
+def test_a_repeat_is_not_described_again_and_has_its_own_weights_and_operands(monkeypatch):
+    for seed in range(6):
+        b, c, bias = normal(B.shape, seed=seed), normal(C.shape, seed=seed) / 8, normal(37, seed=seed)
+        packed, expected = (PackedWeights(b), PackedWeights(c)), relu(np.float64(A) @ b, bias) @ c
+        assert_close(gemm_gemm(A, *packed, relu, operands=(bias,)), expected)
+        assert_close(gemm_gemm(A, *packed, pointwise=lambda x, bias=bias: relu(x, bias)), expected)
+        if seed == 2:
+            monkeypatch.delattr(sys.modules["rowmax.ops.gemm_gemm"], "_matrices")
+    monkeypatch.undo()
+    # These have panels of the same shape.
+    assert_close(
+        gemm_gemm(A, PB, PackedWeights(C[:, :8]), relu, operands=(bias,)), relu(A @ B, bias) @ C[:, :8]
+    )
+
+
+def test_a_repeat_follows_what_its_function_captures():
+    def scaled(x):
+        return x * factor
+
+    for factor in (2.0, 3.0, 3.0, 3.0, 3.0, 5.0, 3.0):
+        assert_close(gemm_gemm(A, PB, PC, scaled), factor * np.float64(A) @ B @ C)
 
 
 def test_a_batch_and_a_function_that_is_infinite_on_the_padding():

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from rowmax.api.repeats.writing import Function
+from rowmax_runtime.repeats.writing import Function
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 Shortcut = Callable[[tuple[Any, ...], Mapping[str, Any]], Any]
@@ -34,19 +35,31 @@ class Recent:
         self.every.add(self)
 
     def clear(self) -> None:
-        self.shortcuts: tuple[Shortcut, ...] = ()
-        self._owners: tuple[tuple[object, Shortcut], ...] = ()
+        self.shortcuts: dict[Shortcut, object] = {}
+        """With where each leads. It is replaced and never changed, since other threads go through it."""
+        self._calls = functools.lru_cache(maxsize=512)(lambda kind: itertools.count())
+
+    def is_due(self, kind: Hashable) -> bool:
+        """Count a call that no shortcut took. True for the second of its kind, and then now and again."""
+        return next(self._calls(kind)) % CALLS_PER_SHORTCUT == 1
 
     def add(self, given: Sequence[Any], named: Mapping[str, Any], then: Callable[..., Any]) -> None:
         """Send calls like this one to `then`, which takes their arrays and their lists in order."""
         if (shortcut := _shortcut(given, named, then)) is not None:
-            others = [pair for pair in self._owners if pair[0] is not then]
-            self._owners = owners = ((then, shortcut), *others[: _MOST_RECENT - 1])
-            self.shortcuts = tuple(shortcut for _, shortcut in owners)
+            others = [pair for pair in self.shortcuts.items() if pair[1] is not then]
+            self.shortcuts = dict([(shortcut, then), *others[: _MOST_RECENT - 1]])
+
+
+def is_array(value: Any) -> bool:
+    """Whether a shortcut can tell a value by its layout, and its elements lie in host memory as they are."""
+    kind, torch = type(value), sys.modules.get("torch")
+    if torch and kind in (torch.Tensor, torch.nn.Parameter):
+        return value.is_cpu and not value.is_neg() and _has_guards()
+    return kind is np.ndarray or (kind is list and _INTEGER.issuperset(map(type, value)))
 
 
 def _shortcut(given: Sequence[Any], named: Mapping[str, Any], then: Callable[..., Any]) -> Shortcut | None:
-    function, torch = Function("given", "named"), sys.modules.get("torch")
+    function = Function("given", "named")
     name, miss_if = function.name, function.miss_if
     miss_if(f"len(given) != {len(given)} or len(named) != {len(named)}")
     function.line(f"[{', '.join(f'v{number}' for number in range(len(given)))}] = given")
@@ -63,7 +76,9 @@ def _shortcut(given: Sequence[Any], named: Mapping[str, Any], then: Callable[...
             miss_if(
                 f"type({x}) is not tuple or tuple(map(type, {x})) != {name(kinds)} or {x} != {name(value)}"
             )
-        elif kind is list and _INTEGER.issuperset(map(type, value)):
+        elif not is_array(value):
+            return None
+        elif kind is list:
             miss_if(f"type({x}) is not list or len({x}) != {name(len(value))}")
             miss_if(f"not {name(_INTEGER.issuperset)}(map(type, {x}))")
             found.append(x)
@@ -71,11 +86,9 @@ def _shortcut(given: Sequence[Any], named: Mapping[str, Any], then: Callable[...
             miss_if(f"type({x}) is not {name(kind)} or {x}.shape != {name(value.shape)}")
             miss_if(f"{x}.strides != {name(value.strides)} or {x}.dtype != {name(value.dtype)}")
             found.append(x)
-        elif torch and kind in (torch.Tensor, torch.nn.Parameter) and value.is_cpu and _has_guards():
+        else:
             tensors[x] = value
             found.append(x)
-        else:
-            return None
     if tensors:
         _compare_tensors(function, tensors)
     function.line(f"return {name(then)}({', '.join(found)})")

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowmax.api.repeats.writing import Function
 from rowmax_runtime import arrays, invocation, memory, native
 from rowmax_runtime.arrays import Array, address_of
 from rowmax_runtime.direct import DirectEntry, Lender, Plan, Repeatable
+from rowmax_runtime.repeats.writing import Function
 
 # Up to this size, copying and comparing contents takes less time than checking them.
 _MOST_REMEMBERED_BYTES = 1 << 16
