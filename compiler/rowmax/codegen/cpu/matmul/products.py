@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -38,13 +38,17 @@ class Ahead:
     def fetch(self, address: Value, steps: int) -> Value:
         """Ask for what some steps cover from `address` on, and give the address after it.
 
-        A request takes a load's slot, so there is only one if that reaches every line.
+        A request takes a load's slot, so there is only one for every few steps if that reaches every line.
         """
-        Pointer.at(address, "int8").prefetch()
+
+        def request(numbers: Iterable[int]) -> None:
+            for number in numbers:
+                Pointer.at(address + self.step * number, "int8").prefetch()
+
+        request(range(0, steps, _UNROLL))
         if steps > 1:
-            with when(self.step * steps > CACHE_LINE):
-                for number in range(1, steps):
-                    Pointer.at(address + self.step * number, "int8").prefetch()
+            with when(self.step * min(steps, _UNROLL) > CACHE_LINE):
+                request(number for number in range(steps) if number % _UNROLL)
         return address + self.step * steps
 
 
@@ -153,7 +157,7 @@ class RegisterTile:
             unroll, part = _UNROLL, depth // _UNROLL
             state = loop(0, part, 1, state, steps([n * part for n in range(unroll)]))
         else:
-            unroll = _UNROLL if self.by_lane or len(left) >= self.rows - 1 else 2
+            unroll = self._unroll(len(left))
             state = loop(0, depth - depth % unroll, unroll, state, steps(range(unroll)))
         _, *state = loop(depth - depth % unroll, depth, 1, state, steps([0]))
         totals = [tree(Value.__add__, state[place::area]) for place in range(area)]
@@ -162,6 +166,12 @@ class RegisterTile:
         picks = [lane // 2 + lane % 2 * self.lanes for lane in range(2 * self.lanes)]
         halves = picks[: self.lanes], picks[self.lanes :]
         return [shuffle(even, odd, half) for even, odd in as_rows(totals, 2) for half in halves]
+
+    def _unroll(self, height: int) -> int:
+        """A step of a narrow tile is so short that the loop's own instructions count."""
+        if self.by_lane:
+            return _UNROLL
+        return 2 if height < self.rows - 1 else _UNROLL * (2 if self.vectors <= 2 else 1)
 
     def _factors(
         self, rows: Sequence[Pointer], offsets: Sequence[Integer]
