@@ -110,17 +110,20 @@ class Rescheduled(Executor):
 
     lanes: int = 16
     registers: int = 32
+    cores: int | None = None
 
     def run(self, form, *operands, **options):
         call = call_of(form, *operands, **options)
-        return _rescheduled(call.description, self.lanes, self.registers)(*call.values)
+        return _rescheduled(call.description, self.lanes, self.registers, self.cores)(*call.values)
 
 
 @functools.cache
-def _rescheduled(description, lanes, registers):
+def _rescheduled(description, lanes, registers, cores):
     q, k, v, *_ = description.declare().arguments
     shape = ScheduleInputs(q.dtype, k.dtype, v.dtype, q.shape[-1], v.shape[-1], description.group)
-    return Kernel(description.scheduled(default_schedule(shape, lanes, registers, None)), Target.parse("cpu"))
+    return Kernel(
+        description.scheduled(default_schedule(shape, lanes, registers, cores)), Target.parse("cpu")
+    )
 
 
 def _lines(*command):

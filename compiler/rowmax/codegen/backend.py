@@ -14,6 +14,7 @@ from rowmax.codegen.gpu.backend import GpuBackend
 from rowmax.codegen.gpu.machine import Machine
 from rowmax.codegen.rocm.machine import Amd
 from rowmax.codegen.walk import Walk
+from rowmax.expr.nodes import Expr
 from rowmax.ir.core import Op
 from rowmax.ir.launch import Buffer
 from rowmax.ir.value import Value
@@ -40,6 +41,9 @@ class Backend(Protocol):
 
     def check(self, shape: ScheduleInputs, schedule: Schedule) -> None:
         """Raise a ValueError unless `schedule` can be lowered."""
+
+    def most_heads(self, shape: ScheduleInputs, tiling: Tiling, rows: Expr) -> Expr:
+        """How many key heads, each with so many rows, one decode workgroup can walk together."""
 
     def scratch_bytes(self, walk: Walk) -> int:
         """The global memory that each workgroup needs for itself."""

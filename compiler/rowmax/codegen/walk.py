@@ -66,6 +66,8 @@ class Walk:
     values: tuple[Matrix, ...]
     """Streamed matrices. Each is multiplied by weights that the step gives, and summed into one of ACCS."""
     stores: tuple[Store, ...]
+    heads: tuple[Expr, Expr] | None = None
+    """The first HEAD and the end, if the walk is for each of them. All have the same rows and bounds."""
     scratch: Value | None = None
     """The address of this workgroup's own global memory, if the back end asked for some."""
 

@@ -34,6 +34,9 @@ COLUMN = var("column")
 START = var("start")
 """The first index of a block, along the axis that a tile walks."""
 
+HEAD = var("head")
+"""A key head, in a walk that takes several together."""
+
 OFFSET = var("offset")
 """In a traced mod, the position among the keys of the first query."""
 

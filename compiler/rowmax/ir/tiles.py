@@ -6,9 +6,10 @@ sequence, not of the tile. A tile of scores is [outer, inner]: [rows, keys], or 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from rowmax.ir.core import Op, create
+from rowmax.ir.control import each
+from rowmax.ir.core import Op, binder, create
 from rowmax.ir.launch import YIELD
 from rowmax.ir.types import F32, I64, Type, tensor
 from rowmax.ir.value import Value, emit
@@ -22,6 +23,8 @@ GRADIENT = "rowmax.gradient_step"
 ACCUMULATE = "rowmax.accumulate"
 CROSS = "rowmax.cross"
 SCATTER = "rowmax.scatter"
+HEADS = "rowmax.heads"
+"""On a loop over key heads whose walks a back end may take together, block by block."""
 
 Element = Callable[..., Sequence[Value]]
 
@@ -30,6 +33,12 @@ def _with_region(op: Op, arguments: Sequence[Type], element: Element) -> Op:
     with op.add_block(arguments).build() as values:
         create(YIELD, element(*values))
     return op
+
+
+def each_head(first: Value, end: Value) -> Iterator[Value]:
+    for head in each(first, end):
+        binder(head).set(HEADS, True)
+        yield head
 
 
 def load_tile(source: Value, first: Value, count: Value, shape: tuple[int, int], indices: Element) -> Value:

@@ -17,6 +17,8 @@ from rowmax.schedule import Tiling
 Span = tuple[Expr, Expr]
 """The first and the last index of a range that is not empty."""
 
+_PROBE = ex.var("probe")
+
 
 @dataclass(frozen=True)
 class Blocks:
@@ -52,6 +54,15 @@ class Blocks:
         keeps_all, has_no_bias = (bounds(x, self._ranges(inner))[0] for x in (self.keep, self.bias.eq(0.0)))
         return ~((keeps_all | self._kinds(inner)[0].eq(FULL)) & has_no_bias)
 
+    def _probes(self, length: Expr) -> tuple[Expr, Expr]:
+        """Whether anything is live up to _PROBE, and from it on."""
+        before, after = (ex.const(0), _PROBE), (_PROBE, length - 1)
+        return self.is_live(before, scan=False), self.is_live(after, scan=False)
+
+    def range_depends(self, index: Expr, length: Expr) -> bool:
+        """Whether `inner_range` may differ along a batch index."""
+        return any(ex.depends(probe, index) for probe in self._probes(length))
+
     def inner_range(self, emit: Emitter, length: Expr) -> tuple[Value, Value]:
         """The keys of a tile of rows, or the rows of a tile of keys, outside which nothing is kept.
 
@@ -59,12 +70,10 @@ class Blocks:
         Bisecting on the range analysis finds the causal diagonal, a window's edges and the filled length
         of a cache to the exact key, with no knowledge of any of them.
         """
-        probe = ex.var("probe")
-        live_after = self.is_live((probe, length - 1), scan=False)
-        live_before = self.is_live((ex.const(0), probe), scan=False)
+        live_before, live_after = self._probes(length)
         first, end = as_value(0), emit(length)
         if not live_after.is_const(True):
-            end = bisect(0, end, lambda key: ~emit.child({probe: key})(live_after))
-        if ex.depends(live_before, probe):
-            first = bisect(0, end, lambda key: emit.child({probe: key})(live_before))
+            end = bisect(0, end, lambda key: ~emit.child({_PROBE: key})(live_after))
+        if ex.depends(live_before, _PROBE):
+            first = bisect(0, end, lambda key: emit.child({_PROBE: key})(live_before))
         return first, end

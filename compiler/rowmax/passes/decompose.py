@@ -61,9 +61,9 @@ def _lower_walk(launch: Op, step: Op, backend: Backend) -> Op:
     if size := backend.scratch_bytes(walk):
         launch, scratch = add_scratch(launch, size)
         walk = replace(walk, scratch=scratch)
-    with reader.loop.before():
+    with reader.ops[0].before():
         backend.lower(walk, reader.buffers)
-    for op in (*dict.fromkeys(condition or store for store, condition in reader.stores.items()), reader.loop):
+    for op in reversed(reader.ops):
         op.erase()
     erase_unused(launch, _PURE)
     return launch

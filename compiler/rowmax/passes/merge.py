@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from rowmax.expr import nodes as ex
 from rowmax.expr.nodes import Expr
+from rowmax.expr.positions import flatten, product
 from rowmax.expr.variables import ACC, COLUMN, PEAK, ROW, TOTAL
 from rowmax.ir.attention import LOWEST
 from rowmax.ir.control import each, loop, when
@@ -14,7 +15,8 @@ from rowmax.ir.emit import Emitter
 from rowmax.ir.launch import Buffer, launch, thread
 from rowmax.ir.types import vector
 from rowmax.ir.value import Value, as_value, constant, elementwise, fma, maximum, select
-from rowmax.passes.grid import Grid, Place
+from rowmax.passes.bundles import PARTS, Bundles
+from rowmax.passes.grid import Grid, Place, on_host
 from rowmax.passes.readers.problem import AttentionProblem, Output
 from rowmax.schedule import Schedule, ScheduleInputs, Tiling
 
@@ -31,6 +33,19 @@ class Parts:
     """On the host, limits to both."""
     short: tuple[Expr, int] | None = None
     """Of a ragged batch: if, on the host, only sequences with at most so many rows can have several."""
+    bundles: Bundles | None = None
+    """If `count` is of their PARTS."""
+
+    def bundled(self, bundles: Bundles) -> Parts:
+        return replace(self, count=PARTS, shape=(bundles.most_parts, self.shape[1]), bundles=bundles)
+
+    def of_short(self, problem: AttentionProblem, is_so: Expr, most_rows: int) -> Parts:
+        """Without room for a long chunk of prefill, if on the host only short sequences have several."""
+        sizes, (most, rows) = [*problem.batch.values(), ex.const(most_rows)], self.shape
+        is_short = on_host(Emitter(), is_so & (product(sizes) < rows))
+        row = ex.select(is_short, flatten([*problem.batch, ROW], sizes), self.row)
+        shape = most, ex.select(is_short, product(sizes), rows)
+        return replace(self, row=row, shape=shape, short=(is_short, most_rows))
 
 
 def merge_splits(
@@ -50,6 +65,8 @@ def merge_splits(
     count, locate = _tiles(problem, Tiling(rows, keys=1, row_step=rows), host, parts)
     with launch("merge", host(ex.select(parts.shape[0] > 1, count, 0)), outputs, threads=threads) as kernel:
         place = locate(ex.var(kernel.workgroup))
+        if parts.bundles:
+            place = replace(place, emit=parts.bundles.bind(place.emit))
         states, targets = Buffer.of(partial), [Buffer.of(output) for output in kernel.outputs]
         runs, first_row = width // lanes, place.emit(place.first_row)
         for item in each(thread(), place.emit(ex.select(parts.count > 1, place.rows, 0)) * runs, threads):

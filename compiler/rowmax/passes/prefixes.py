@@ -16,7 +16,7 @@ from rowmax.codegen.emitter import KernelEmitter
 from rowmax.expr import nodes as ex
 from rowmax.expr.bounds import bounds
 from rowmax.expr.nodes import Expr
-from rowmax.expr.positions import flatten, product, unflatten
+from rowmax.expr.positions import product, unflatten
 from rowmax.expr.variables import KEY, ROW
 from rowmax.ir import tensors
 from rowmax.ir.control import bisect, branch, each, when
@@ -264,6 +264,8 @@ class Prefixes:
     def __init__(self, problem: AttentionProblem, search: _Search) -> None:
         self._whole, self._search, self._plan = problem, search, search.launch()
         self._is_on = grid.on_host(Emitter(), search.is_on)
+        self.most_rows = search.most_rows
+        """Of a sequence that shares any keys."""
         self.shared = ex.select(self._is_on, self._of_sequence(_Field.SHARED), 0)
         """The keys of a sequence that the prefix walk takes."""
         self.splits = ex.maximum(self._of_sequence(_Field.SPLITS), 1)
@@ -317,12 +319,6 @@ class Prefixes:
 
     def parts(self, own: Parts) -> Parts:
         """With the states of the prefix walk after each sequence's own."""
-        search, (most, rows), row, short = self._search, own.shape, own.row, None
-        if self._whole.ragged_rows:
-            # If only sharers have several states, a long chunk of prefill needs no room.
-            sizes = [*self._whole.batch.values(), ex.const(search.most_rows)]
-            is_short = grid.on_host(Emitter(), most.eq(1) & (product(sizes) < rows))
-            row = ex.select(is_short, flatten([*self._whole.batch, ROW], sizes), row)
-            rows, short = ex.select(is_short, product(sizes), rows), (is_short, search.most_rows)
+        search, (most, rows) = self._search, own.shape
         count = own.count + ex.select(self.shared > 0, self.splits, 0)
-        return Parts(count, row, (most + ex.select(search.is_on, search.most_splits, 0), rows), short)
+        return replace(own, count=count, shape=(most + ex.select(search.is_on, search.most_splits, 0), rows))

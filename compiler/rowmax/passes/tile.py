@@ -8,14 +8,14 @@ the prefixes that sequences share.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from rowmax.codegen.backend import backend_for, schedule_for
+from rowmax.codegen.backend import Backend, backend_for, schedule_for
 from rowmax.expr import nodes as ex
 from rowmax.expr.nodes import Expr
 from rowmax.expr.variables import ACC, COLUMN, KEY, PEAK, ROW, SCORE, TOTAL
-from rowmax.ir import attention, tensors
+from rowmax.ir import attention, tensors, tiles
 from rowmax.ir.control import when
 from rowmax.ir.core import Op, erase_unused, replace_uses
 from rowmax.ir.emit import Emitter
@@ -23,6 +23,7 @@ from rowmax.ir.launch import Launch
 from rowmax.ir.module import Module
 from rowmax.ir.value import Value, as_value, ceil_div, maximum, minimum
 from rowmax.passes import grid
+from rowmax.passes.bundles import FIRST, PARTS, SIZE, Bundles, find_bundles
 from rowmax.passes.check import check
 from rowmax.passes.grid import Grid, Place
 from rowmax.passes.lists import Lists
@@ -96,7 +97,7 @@ def _launch(op: Op, problem: AttentionProblem, selection: Selection | None, targ
         problem = surveyed(problem, target)
     outputs = [_allocate(host, output) for output in problem.outputs]
     prefixes = None if lists else shared_prefixes(problem, schedule, target)
-    results = _launch_all(problem, lists, prefixes, schedule, host, outputs)
+    results = _launch_all(problem, lists, prefixes, schedule, backend_for(target), host, outputs)
     verdict.enforce()
     for output, result in zip(problem.outputs, results, strict=True):
         replace_uses(output.destination.op.result, result)
@@ -119,6 +120,7 @@ def _launch_all(
     lists: Lists | None,
     prefixes: Prefixes | None,
     schedule: Schedule,
+    backend: Backend,
     host: Emitter,
     outputs: list[Value],
 ) -> list[Value]:
@@ -137,9 +139,15 @@ def _launch_all(
     }
     splits = grid.on_host(host, grid.splits(schedule, ex.maximum(*counts.values()), problem.typical_keys))
     row, rows = grid.row_numbering(problem, ROW)
-    parts = Parts(splits, row, (splits, rows))
+    parts, shared = Parts(splits, row, (splits, rows)), prefixes.shared if prefixes else ex.const(0)
+    bundles = None if lists else find_bundles(problem, schedule, backend, splits, shared)
+    if bundles:
+        parts = parts.bundled(bundles)
     if prefixes:
         parts = prefixes.parts(parts)
+    if problem.ragged_rows and (bundles or prefixes):
+        most_rows = max(schedule.decode.rows if bundles else 0, prefixes.most_rows if prefixes else 0)
+        parts = parts.of_short(problem, splits.eq(1), most_rows)
     if not parts.count.is_const(1):
         shape = [host(ex.select(parts.shape[0] > 1, parts.shape[0], 0)), host(parts.shape[1])]
         outputs = [*outputs, tensors.empty("float32", [*shape, problem.shape.width + 2])]
@@ -163,12 +171,27 @@ def _launch_all(
                 walker, split = Walker(walked, tiling, place), number % splits
                 if prefixes:
                     walker.start = maximum(walker.start, walker.emit(prefixes.shared))
-                state = _walk(walked, tiling, walker, place, split, splits)
-                _store(problem, walker, state, kernel, split, parts)
+                for part in _each_head(walker, bundles if name == "decode" else None, split, splits):
+                    state = _walk(walked, tiling, walker, place, part, PARTS)
+                    _store(problem, walker, state, kernel, part, parts)
         outputs = kernel.results
     if parts.count.is_const(1):
         return outputs
     return merge_splits(problem, schedule, host, parts, outputs[-1], outputs[:-1])
+
+
+def _each_head(walker: Walker, bundles: Bundles | None, split: Expr, splits: Expr) -> Iterator[Expr]:
+    """`for part in ...`: the walker at each head of its bundle. Gives which part of the keys it takes."""
+    if not bundles:
+        walker.emit = walker.emit.child({PARTS: walker.emit(splits)})
+        yield split
+        return
+    emit = bundles.bind(walker.emit)
+    part = ex.var(emit((bundles.head - FIRST) * splits + split))
+    with when(emit(part < PARTS)):
+        for head in tiles.each_head(emit(FIRST), emit(FIRST + SIZE)):
+            walker.emit = emit.child({bundles.head: head})
+            yield part
 
 
 def _allocate(host: Emitter, output: Output) -> Value:

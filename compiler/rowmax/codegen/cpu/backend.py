@@ -8,12 +8,14 @@ from typing import ClassVar
 
 from rowmax.codegen.cpu.attention import schedule as schedules
 from rowmax.codegen.cpu.attention.decode import Decode
+from rowmax.codegen.cpu.attention.decode_schedule import most_heads
 from rowmax.codegen.cpu.attention.instructions import ARM_BF16, X86_BF16, words_of
 from rowmax.codegen.cpu.attention.pointwise import Pointwise
 from rowmax.codegen.cpu.attention.prefill import Prefill
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.steps import PointwiseStep
 from rowmax.codegen.walk import Walk
+from rowmax.expr.nodes import Expr
 from rowmax.ir import tensors
 from rowmax.ir.attributes import Syntax
 from rowmax.ir.core import Op
@@ -55,6 +57,9 @@ class CpuBackend:
 
     def tiling(self, inputs: WalkInputs) -> Tiling:
         return schedules.pointwise_tiling(inputs, self.target.lanes, self.target.registers)
+
+    def most_heads(self, shape: ScheduleInputs, tiling: Tiling, rows: Expr) -> Expr:
+        return most_heads(shape, tiling, rows)
 
     def scratch_bytes(self, walk: Walk) -> int:
         return 0

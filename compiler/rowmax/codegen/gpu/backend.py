@@ -17,6 +17,7 @@ from rowmax.codegen.gpu.schedule import (
     default_schedule,
 )
 from rowmax.codegen.walk import Walk
+from rowmax.expr.nodes import Expr, const
 from rowmax.ir import gpu
 from rowmax.ir.attributes import Syntax
 from rowmax.ir.core import Op
@@ -49,6 +50,9 @@ class GpuBackend:
 
     def tiling(self, inputs: WalkInputs) -> Tiling:
         return best_tiling(self.machine, inputs)
+
+    def most_heads(self, shape: ScheduleInputs, tiling: Tiling, rows: Expr) -> Expr:
+        return const(1)
 
     def scratch_bytes(self, walk: Walk) -> int:
         return 0

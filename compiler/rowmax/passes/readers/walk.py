@@ -12,6 +12,7 @@ from rowmax.expr.variables import (
     ACC,
     ACCS,
     COLUMN,
+    HEAD,
     KEY,
     PEAK,
     PRODUCTS,
@@ -58,6 +59,9 @@ class WalkReader:
         self._outer = KEY if launch.get("outer") == KEY.value else ROW
         self._inner = other_axis(self._outer)
         self._read.bind(loop.body.arguments[0], START)
+        self._heads = loop.parent if loop.parent and loop.parent.get(tiles.HEADS) else None
+        if self._heads:
+            self._read.bind(self._heads.body.arguments[0], HEAD)
         for op in launch.find():  # In order, so that a long chain needs no deep recursion.
             if (
                 op.parent in (loop, self._guard, loop.parent)
@@ -65,8 +69,13 @@ class WalkReader:
                 and not op.result.type.container
             ):
                 self._read(op.result)
-        self.stores = {op: op.parent if op.parent != loop.parent else None for op in launch.find(tiles.STORE)}
+        self._stores = {
+            op: op.parent if op.parent != loop.parent else None for op in launch.find(tiles.STORE)
+        }
         """Each with the `scf.if` that it is in, if any."""
+        stores = dict.fromkeys(condition or store for store, condition in self._stores.items())
+        self.ops = [self._heads] if self._heads else [loop, *stores]
+        """Those that the walk stands for, in order."""
 
     def walk(self) -> Walk:
         read, operands, is_softmax = self._read, self._step.operands, self._step.name == ONLINE_ATTENTION
@@ -103,7 +112,8 @@ class WalkReader:
             ),
             step=step,
             values=tuple(self._loaded(tile, self._inner) for tile in values),
-            stores=tuple(self._stored(op, condition, state) for op, condition in self.stores.items()),
+            stores=tuple(self._stored(op, condition, state) for op, condition in self._stores.items()),
+            heads=(read(self._heads.operands[0]), read(self._heads.operands[1])) if self._heads else None,
         )
 
     def _pointwise(self, keep: Expr, bias: Expr) -> PointwiseStep:

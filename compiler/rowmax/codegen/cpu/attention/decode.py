@@ -5,14 +5,18 @@ K and V are read once, in place, for all the query heads of a group, and widened
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Self
 
 from rowmax.codegen import vectors
 from rowmax.codegen.cpu.attention import lookahead
+from rowmax.codegen.cpu.attention.accumulator import Accumulator
+from rowmax.codegen.cpu.attention.decode_schedule import state_rows
 from rowmax.codegen.cpu.attention.online import Online, with_common_arrays
 from rowmax.codegen.cpu.attention.workgroup import Arrays, Block
 from rowmax.codegen.cpu.microkernel import as_rows, outer_product
@@ -21,7 +25,7 @@ from rowmax.codegen.cpu.transposes import lane_sums
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.steps import SoftmaxStep
 from rowmax.codegen.walk import Walk
-from rowmax.expr.variables import ROW
+from rowmax.expr.variables import HEAD, ROW
 from rowmax.ir.attention import LOWEST
 from rowmax.ir.control import each
 from rowmax.ir.memory import Pointer
@@ -29,6 +33,7 @@ from rowmax.ir.types import round_up
 from rowmax.ir.value import (
     Integer,
     Value,
+    as_value,
     ceil_div,
     fma,
     integers,
@@ -62,8 +67,9 @@ def _stored(keys: int) -> int:
 
 def arrays(tiling: Tiling, depth: int, width: int) -> Arrays:
     rows, lanes = round_up(tiling.rows, tiling.options["panel"]), tiling.options["lanes"]
-    lengths = {"q": round_up(depth, lanes), "acc": round_up(width, lanes), "scores": _pitch(tiling)}
-    common = with_common_arrays({name: rows * length for name, length in lengths.items()}, tiling, rows, rows)
+    kept = state_rows(tiling, depth, width)
+    floats = {"q": kept * round_up(depth, lanes), "acc": kept * round_up(width, lanes)}
+    common = with_common_arrays({**floats, "scores": rows * _pitch(tiling)}, tiling, rows, kept)
     return {**common, "next_rows": ("int64", lookahead.room(tiling.keys))}
 
 
@@ -107,7 +113,26 @@ class Decode(Online):
         self.panel, self.streams = walk.tiling.options["panel"], _streams(walk.tiling)
         self.keys, self.v_factor = walk.tiling.keys, self.v.factor
         twice = bool(walk.tiling.options.get("twice"))
-        self.lookahead = lookahead.Lookahead(self.keys, self.stack["next_rows"], self.k, self.v, twice=twice)
+        self.member = as_value(0)
+        """Which of the workgroup's heads this is."""
+        self.members = emit(walk.heads[1] - walk.heads[0]) if walk.heads else None
+        self.lookahead = lookahead.Lookahead(
+            self.emit, self.keys, self.stack["next_rows"], (self.k, self.v), self.members, twice=twice
+        )
+
+    def heads(self) -> Iterator[Self]:
+        if self.members is None:
+            yield self
+            return
+        lanes = self.lanes
+        pitches = {"q": round_up(self.depth, lanes), "acc": self.acc.pitch, "peak": lanes, "total": lanes}
+        for member in each(0, self.members):
+            head, first = copy.copy(self), member * self.padded_rows()
+            head.member, head.emit = member, self.emit.child({HEAD: self.emit(HEAD) + member})
+            head.stack = self.stack | {name: self.stack[name] + first * n for name, n in pitches.items()}
+            head.acc = Accumulator(head.stack["acc"], self.width, lanes)
+            head.accs = [head.acc]
+            yield head
 
     def padded_rows(self) -> Value:
         return ceil_div(self.rows, self.panel) * self.panel
@@ -129,7 +154,7 @@ class Decode(Online):
         padded = ceil_div(block.count, self.streams) * self.streams
         panels = ceil_div(self.rows, self.panel)
         work = panels * padded * (self.depth + self.width)
-        self.lookahead.begin(block.emit, block.start, self.end_key, work)
+        self.lookahead.begin(block.start, self.end_key, self.member, work)
         # Panels are the inner loop of both products, so that K and V leave the second cache only once.
         for key in each(0, block.count, self.streams):
             keys = [key + i for i in range(self.streams)]

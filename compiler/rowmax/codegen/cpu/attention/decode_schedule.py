@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from rowmax.expr import nodes as ex
+from rowmax.expr.nodes import Expr
 from rowmax.ir.memory import F8_FACTORS
-from rowmax.ir.types import itemsize
+from rowmax.ir.types import itemsize, round_up
 from rowmax.schedule import ScheduleInputs, Tiling
+
+_STATE_FLOATS, _STATE_ROWS = 16 * 1024, 64
+"""Limits to the queries and the sums that a workgroup keeps on the stack for several heads."""
 
 
 def decode_tilings(shape: ScheduleInputs, lanes: int, registers: int) -> list[Tiling]:
@@ -23,6 +28,17 @@ def decode_tilings(shape: ScheduleInputs, lanes: int, registers: int) -> list[Ti
         Tiling(rows, keys, rows, options={"lanes": lanes, "panel": panel, "streams": streams, "twice": twice})
         for keys, panel, streams in dict.fromkeys(choices)
     ]
+
+
+def state_rows(tiling: Tiling, depth: int, width: int) -> int:
+    """The rows that a workgroup has room for, of all its heads together."""
+    floats = sum(round_up(size, tiling.options["lanes"]) for size in (depth, width))
+    return max(round_up(tiling.rows, tiling.options["panel"]), min(_STATE_FLOATS // floats, _STATE_ROWS))
+
+
+def most_heads(shape: ScheduleInputs, tiling: Tiling, rows: Expr) -> Expr:
+    panel, room = tiling.options["panel"], state_rows(tiling, shape.depth, shape.width)
+    return ex.const(room // panel) // ((rows + (panel - 1)) // panel)
 
 
 def _streams(shape: ScheduleInputs, lanes: int, registers: int) -> dict[int, int]:

@@ -10,6 +10,8 @@ jumps, as at the end of a page, so each is a few rows further on than the one be
 
 Where there is little arithmetic, it runs ahead of memory and some requests are dropped all the same. Each
 line is then asked for twice, a row apart.
+
+A workgroup with several heads gives each a *turn* at a block before it goes on, and fetches the next turn.
 """
 
 from __future__ import annotations
@@ -18,7 +20,9 @@ from rowmax.codegen.cpu.attention.pages import locate_keys
 from rowmax.codegen.cpu.rows import ADDRESSES_AT_ONCE, CACHE_LINE, Rows, is_gathered
 from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.matrix import Matrix
-from rowmax.ir.control import each
+from rowmax.expr import nodes as ex
+from rowmax.expr.variables import HEAD, KEY
+from rowmax.ir.control import each, when
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.types import itemsize
 from rowmax.ir.value import Integer, Value, as_value, ceil_div, minimum, select
@@ -43,16 +47,35 @@ def _reach(matrix: Matrix) -> int:
     return _row_bytes(matrix) + CACHE_LINE * is_gathered(matrix)
 
 
-def _copy(source: Pointer, target: Pointer, count: int) -> None:
+def _head_step(emit: KernelEmitter, matrix: Matrix) -> Value:
+    """The bytes from a row to that of the next head. They depend on no table, which may be empty."""
+    address = ex.rewrite(matrix.address, lambda e: ex.const(0, e.kind) if e.op == "load" else e)
+    first, second = (ex.substitute(address, {KEY: ex.const(0), HEAD: ex.const(n)}) for n in (0, 1))
+    return emit(second - first)
+
+
+def _copy(source: Pointer, target: Pointer, count: int, step: Integer = 0) -> None:
     for i in range(0, count, ADDRESSES_AT_ONCE):
-        (target + i).store((source + i).load(ADDRESSES_AT_ONCE))
+        (target + i).store((source + i).load(ADDRESSES_AT_ONCE) + step)
 
 
 class Lookahead:
-    """Each stream has a list: the addresses of its part of the next block, and then of the block after."""
+    """Each stream has a list: the addresses of its part of the next turn, and then of the turn after."""
 
-    def __init__(self, keys: int, addresses: Pointer, k: Rows, v: Rows, *, twice: bool) -> None:
-        self._keys, self._span, self._addresses, self._current = keys, keys // _PARTS, addresses, (k, v)
+    def __init__(
+        self,
+        emit: KernelEmitter,
+        keys: int,
+        addresses: Pointer,
+        current: tuple[Rows, Rows],
+        heads: Value | None,
+        *,
+        twice: bool,
+    ) -> None:
+        """`emit` knows the first of the `heads`, if there may be several."""
+        self._keys, self._span, self._addresses, self._current = keys, keys // _PARTS, addresses, current
+        self._emit, self._heads = emit, heads
+        self._steps = [] if heads is None else [_head_step(emit, rows.matrix) for rows in current]
         self._fetched = {n: x.matrix for n, x in enumerate(self._current) if x.matrix.column_stride is None}
         self._cursor, self._expected = stack("int64", 1), stack("int64", 1)
         self._expected.store(as_value(-1))
@@ -61,9 +84,12 @@ class Lookahead:
     def _list(self, matrix: int, part: Integer) -> Pointer:
         return self._addresses + (part + matrix * _PARTS) * (2 * self._span)
 
-    def _shift(self, emit: KernelEmitter, first: Value, end: Value) -> None:
-        """Move all addresses a block nearer, and list the block at `first` as the furthest."""
-        span = self._span
+    def _shift(self, first: Value, end: Value, member: Value, follows: Value) -> None:
+        """Move all addresses a turn nearer, and list one head's block at `first` as the furthest.
+
+        If it `follows` the same block of the head before, nothing needs looking up.
+        """
+        span, emit = self._span, self._emit
         for part in each(0, _PARTS):
             furthest = []
             for n, current in enumerate(self._current):
@@ -72,13 +98,26 @@ class Lookahead:
                 _copy(listed + span, listed, span)
                 furthest.append(Rows(current.matrix, emit, listed + span, 0))
             start = minimum(first + part * span, end - 1)
-            locate_keys(emit, start, end, span, furthest)
+            if self._heads is None:
+                locate_keys(emit, start, end, span, furthest)
+                continue
+            with when(~follows):
+                locate_keys(emit.child({HEAD: emit(HEAD) + member}), start, end, span, furthest)
+            with when(follows):
+                for rows, step in zip(furthest, self._steps, strict=True):
+                    _copy(rows.addresses, rows.addresses, span, step)
 
-    def begin(self, emit: KernelEmitter, start: Value, end: Value, work: Value) -> None:
-        """List the rows of the block at `start`, which takes at most `work` in the units of `advance`."""
-        for ahead in each(select(self._expected.load().eq(start), 2, 0), 3):
-            self._shift(emit, start + ahead * self._keys, end)
-        self._expected.store(start + self._keys)
+    def begin(self, start: Value, end: Value, member: Value, work: Value) -> None:
+        """List a head's block at `start`, which takes at most `work` in the units of `advance`."""
+        heads = as_value(1) if self._heads is None else self._heads
+        turn = start * heads + member * self._keys
+        for ahead in each(select(self._expected.load().eq(turn), 2, 0), 3):
+            first, later = start, member + ahead
+            for _ in range(2):  # Cheaper than a division.
+                wraps = later >= heads
+                first, later = select(wraps, first + self._keys, first), select(wraps, later - heads, later)
+            self._shift(first, end, later, (later > 0) & (ahead > 0))
+        self._expected.store(turn + self._keys)
         self._cursor.store(as_value(0))
         self._pace = ceil_div(as_value(self._span * _ONE), work)
 

@@ -6,6 +6,7 @@ import abc
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from rowmax.codegen import vectors
 from rowmax.codegen.cpu.attention.accumulator import Accumulator
@@ -14,7 +15,7 @@ from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.matrix import Matrix
 from rowmax.codegen.walk import Store, Walk
 from rowmax.expr.nodes import Expr, depends
-from rowmax.expr.variables import ACCS, COLUMN, KEY, PRODUCTS, ROW, START, WEIGHT
+from rowmax.expr.variables import ACCS, COLUMN, HEAD, KEY, PRODUCTS, ROW, START, WEIGHT
 from rowmax.ir.control import branch, each, loop, when
 from rowmax.ir.memory import stack
 from rowmax.ir.types import round_up
@@ -48,6 +49,7 @@ class Workgroup(abc.ABC):
     """What the accumulators leave out."""
 
     def __init__(self, walk: Walk, emit: KernelEmitter, arrays: Arrays) -> None:
+        emit = emit.child({HEAD: emit(walk.heads[0])}) if walk.heads else emit
         self.walk, self.emit, self.lanes = walk, emit, walk.tiling.options["lanes"]
         self.stack = {name: stack(dtype, length) for name, (dtype, length) in arrays.items()}
         self.first_row, self.rows = emit(walk.first), emit(walk.count)
@@ -73,17 +75,28 @@ class Workgroup(abc.ABC):
     def listed(self, matrix: Matrix, name: str) -> Rows:
         return Rows(matrix, self.emit, self.stack[name], self.lanes)
 
+    def heads(self) -> Iterator[Self]:
+        """`for head in ...`: this workgroup as each of its key heads sees it."""
+        yield self
+
     def run(self) -> None:
         walk, emit = self.walk, self.emit
-        self.begin()
+        for head in self.heads():
+            head.begin()
         emit.hoist(walk.expressions, [START, ROW, KEY, COLUMN, WEIGHT, *PRODUCTS])
         self.end_key = emit(walk.end)
         for start in each(emit(walk.start), self.end_key, walk.tiling.keys):
-            at_block = emit.child({START: start})
-            with when(at_block(walk.is_live)):
-                count = minimum(self.end_key - start, walk.tiling.keys)
-                self.step(Block(at_block, start, count, at_block(walk.is_partial)))
-        self.end()
+            for head in self.heads():
+                at_block = head.emit.child({START: start})
+                with when(at_block(walk.is_live)):
+                    count = minimum(self.end_key - start, walk.tiling.keys)
+                    head.step(Block(at_block, start, count, at_block(walk.is_partial)))
+        for head in self.heads():
+            head.end()
+            head._store()
+
+    def _store(self) -> None:
+        walk, emit = self.walk, self.emit
         for store in walk.stores:
             with when(emit(store.condition)):
                 out = Rows(store.matrix, emit.child(), self.stack["rows"], self.lanes)
