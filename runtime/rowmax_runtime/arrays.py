@@ -7,7 +7,7 @@ torch is never imported: a caller who has a tensor has imported it already. `Ten
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,12 +68,18 @@ def new_tensor(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
 
 
 @functools.lru_cache(maxsize=512)
+def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """The byte strides of a row-major array."""
+    strides = [itemsize] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
 def tensor_maker(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Any]:
     """What makes a `new_tensor`."""
-    strides = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
-    return strided_maker(shape, tuple(strides), torch_dtype(dtype))
+    strides = contiguous_strides([max(size, 1) for size in shape], 1)
+    return strided_maker(shape, strides, torch_dtype(dtype))
 
 
 def strided_maker(shape: tuple[int, ...], strides: tuple[int, ...], kind: Any) -> Callable[[], Any]:

@@ -23,7 +23,7 @@ class DeviceTensor:
         self.dtype = dlpack.dtype_of(tensor, name)
         self.address: int = tensor.data + tensor.byte_offset
         self.shape: Shape = tuple(tensor.shape[: tensor.ndim])
-        self.strides = memory.contiguous_strides(self.shape, self.dtype.itemsize)
+        self.strides = arrays.contiguous_strides(self.shape, self.dtype.itemsize)
         if tensor.strides:
             self.strides = tuple(step * self.dtype.itemsize for step in tensor.strides[: tensor.ndim])
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowmax_runtime import appends, arguments, devices, interrupts, invocation, memory, native, team
-from rowmax_runtime.arrays import Array, address_of, as_numpy, is_torch, new_tensor
+from rowmax_runtime.arrays import Array, address_of, as_numpy, contiguous_strides, is_torch, new_tensor
 from rowmax_runtime.bindings import rt
 from rowmax_runtime.checks import Check
 from rowmax_runtime.lazy import lazy
@@ -272,7 +272,7 @@ class DirectEntry:
             if index == 0 and out is not None and out.ndim == len(shape):
                 table += (0, *out.strides[:-1])
             else:
-                table += (0, *memory.contiguous_strides(shape, dtype.itemsize)[:-1])
+                table += (0, *contiguous_strides(shape, dtype.itemsize)[:-1])
             size = math.prod(shape) * dtype.itemsize
             results.append((memory.aligned_empty if size >= _ALIGN_FROM_BYTES else np.empty, shape, dtype))
             idle, result_bytes = idle and not size, result_bytes + size

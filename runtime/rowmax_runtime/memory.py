@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rowmax_runtime import linux
-from rowmax_runtime.arrays import Array, address_of
+from rowmax_runtime.arrays import Array, address_of, contiguous_strides
 
 LOW_ADDRESSES = 1 << 40
 """A tensor whose address is below this may be a view of a storage that was freed."""
@@ -58,14 +58,6 @@ def dense_copy(array: Array, dtype: np.dtype[Any], keep_last: bool = False) -> A
 def has_dense_rows(array: Array) -> bool:
     """Whether the elements along the last axis are adjacent."""
     return not array.ndim or array.strides[-1] == array.itemsize or array.shape[-1] == 1 or not array.size
-
-
-def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
-    """The byte strides of a row-major array."""
-    strides = [itemsize] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * shape[axis]
-    return tuple(strides)
 
 
 def is_contiguous(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:

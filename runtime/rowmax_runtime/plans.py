@@ -21,7 +21,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rowmax_runtime import memory
+from rowmax_runtime import arrays
 from rowmax_runtime.errors import ArgumentError
 from rowmax_runtime.signature import Shape
 
@@ -141,7 +141,7 @@ class Plan:
         if 0 in shape:
             return words
         units = self._units[tensor] if tensor < len(self._units) else ()
-        for axis, dense in enumerate(memory.contiguous_strides(shape, itemsize)):
+        for axis, dense in enumerate(arrays.contiguous_strides(shape, itemsize)):
             if strides[axis] != dense and shape[axis] != 1:
                 unit = units[axis] if axis < len(units) else None
                 if unit is None or strides[axis] % unit or not 0 <= strides[axis] // unit < _WORD:

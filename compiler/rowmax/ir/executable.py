@@ -20,6 +20,8 @@ _BYTES = Type("memref<1xi8, strided<[1], offset: ?>>")
 _CLAIM = 8
 _MOST_PADDED = 4096
 WORKGROUP_ID = "stream.dispatch.workgroup.id"
+NO_PIPELINE = Syntax("#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>")
+"""The `translation_info` of a CPU function that IREE must compile as it is written."""
 
 
 def build(

@@ -20,13 +20,13 @@ from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.module import Module, same_text
 from rowmax.ir.types import I64, Type, itemsize, tensor
 from rowmax.ir.value import Integer, Value, as_value, emit, intrinsic, minimum, select
-from rowmax.passes.team import FLUSH_DENORMALS, NO_PIPELINE, POINTER
+from rowmax.passes.team import FLUSH_DENORMALS, POINTER
 from rowmax_runtime.memory import ALIGNMENT
 from rowmax_runtime.native import DONE, LOCATE, REFUSED, Words
 
 _NAME = "rowmax_native"
 _BUFFER, _STAND_IN = Type("!hal.buffer"), tensor("int8", (64,))
-_AS_WRITTEN = {"translation_info": NO_PIPELINE}
+_AS_WRITTEN = {"translation_info": executable.NO_PIPELINE}
 _PRIVATE = {"sym_visibility": "private", **_AS_WRITTEN}
 _DISPATCH, _IMPORT, _EXPORT, _SPLAT = (
     "flow.dispatch",

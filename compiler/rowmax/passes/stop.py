@@ -8,12 +8,13 @@ from rowmax import stops
 from rowmax.ir.attributes import Syntax, dense_array, segments
 from rowmax.ir.control import branch
 from rowmax.ir.core import Block, Op
+from rowmax.ir.executable import NO_PIPELINE
 from rowmax.ir.module import insert_text
 from rowmax.ir.types import Type
 from rowmax.ir.value import Value, emit
 
 _MUST_STOP = "rowmax_must_stop"
-_AS_WRITTEN = ", translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+_AS_WRITTEN = f", translation_info = {NO_PIPELINE.text}"
 
 
 def add_stops(function: Op) -> None:

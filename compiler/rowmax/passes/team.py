@@ -14,7 +14,7 @@ from rowmax.ir import tensors
 from rowmax.ir.attributes import UNIT, Syntax, dense_array, segments
 from rowmax.ir.control import branch, repeat_while, when
 from rowmax.ir.core import Block, Op, create, identity, producer
-from rowmax.ir.executable import WORKGROUP_ID, grid_value
+from rowmax.ir.executable import NO_PIPELINE, WORKGROUP_ID, grid_value
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.module import Module
 from rowmax.ir.types import I32, I64, Type
@@ -22,7 +22,6 @@ from rowmax.ir.value import Value, as_value, constant, emit, intrinsic, maximum,
 from rowmax.passes.entries import has_direct_entry
 
 POINTER = Type("!llvm.ptr")
-NO_PIPELINE = Syntax("#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>")
 FLUSH_DENORMALS = 0x8040  # The FTZ and DAZ bits of MXCSR, which IREE sets while a kernel runs.
 # The words that a team shares. The counter has a cache line to itself.
 _COUNTER, _END, _SIZE, _FLOAT_MODE, _CAPTURES = 0, 8, 9, 10, 11

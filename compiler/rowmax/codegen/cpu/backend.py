@@ -17,8 +17,8 @@ from rowmax.codegen.steps import PointwiseStep
 from rowmax.codegen.walk import Walk
 from rowmax.expr.nodes import Expr
 from rowmax.ir import tensors
-from rowmax.ir.attributes import Syntax
 from rowmax.ir.core import Op
+from rowmax.ir.executable import NO_PIPELINE
 from rowmax.ir.launch import Buffer
 from rowmax.ir.value import Value, as_value
 from rowmax.schedule import Schedule, ScheduleInputs, Tiling, WalkInputs
@@ -77,9 +77,7 @@ class CpuBackend:
         return as_value(0)
 
     def finish(self, function: Op, threads: int) -> None:
-        function.set(
-            "translation_info", Syntax("#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>")
-        )
+        function.set("translation_info", NO_PIPELINE)
         # LLVM allocates a stack array once, and at a fixed place, only if it is in the entry block.
         first = function.body.ops[0]
         for array in function.find("llvm.alloca"):

@@ -6,7 +6,6 @@ K and V are read once, in place, for all the query heads of a group, and widened
 from __future__ import annotations
 
 import copy
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ from rowmax.codegen.cpu.attention.accumulator import Accumulator
 from rowmax.codegen.cpu.attention.decode_schedule import state_rows
 from rowmax.codegen.cpu.attention.online import Online, with_common_arrays
 from rowmax.codegen.cpu.attention.workgroup import Arrays, Block
-from rowmax.codegen.cpu.microkernel import as_rows, outer_product
+from rowmax.codegen.cpu.microkernel import add_outer, as_rows, lane_of, outer_product
 from rowmax.codegen.cpu.rows import chunks, fold_chunks, fold_unrolled, locate
 from rowmax.codegen.cpu.transposes import lane_sums
 from rowmax.codegen.emitter import KernelEmitter
@@ -226,8 +225,7 @@ class Decode(Online):
             for i in range(count):
                 values = self.v.load_run(self.v[first + i], column, size)
                 if quads:
-                    pairs = itertools.product((quad[i] for quad in quads), values)
-                    acc = [fma(*pair, old) for pair, old in zip(pairs, acc, strict=True)]
+                    acc = add_outer(acc, [lane_of(quad, i) for quad in quads], values)
                 else:
                     acc = outer_product(acc, [at + i for at in places], values)
             return acc

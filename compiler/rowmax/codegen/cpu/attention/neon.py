@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from rowmax.codegen.cpu.attention.words import Floats, Pairs, Place, Tile, Vectors
-from rowmax.codegen.cpu.microkernel import as_rows
+from rowmax.codegen.cpu.microkernel import add_outer, as_rows, lane_of
 from rowmax.codegen.cpu.rows import Rows, load
 from rowmax.codegen.matrix import Matrix
 from rowmax.ir.value import Integer, Value, fma, integers, intrinsic, shuffle
@@ -25,30 +25,15 @@ class Lanes(Floats):
                 # Vector by vector, since the registers cannot hold them all beside the factors.
                 for j, vector in enumerate(read(first + lane)):
                     for n, run in zip(range(j, len(tile), width), runs, strict=True):
-                        tile[n] = fma(_lane(run, lane), vector, tile[n])
+                        tile[n] = fma(lane_of(run, lane), vector, tile[n])
         return tile
 
     def add_across(self, tile: Tile, first: Place, read: Vectors, steps: int) -> Tile:
         for step in range(steps):
             vectors = list(read(step))
             runs = [(first(step) + i).load(LANES) for i in range(0, len(tile) // len(vectors), LANES)]
-            tile = _outer(fma, tile, [_lane(run, lane) for run in runs for lane in range(LANES)], vectors)
+            tile = add_outer(tile, [lane_of(run, lane) for run in runs for lane in range(LANES)], vectors)
         return tile
-
-
-def _lane(run: Value, lane: int) -> Value:
-    # LLVM would turn an extracted element back into a load of its own.
-    return shuffle(run, run, [lane] * LANES)
-
-
-def _outer(
-    multiply_add: Callable[[Value, Value, Value], Value],
-    tile: Tile,
-    factors: Sequence[Value],
-    vectors: Sequence[Value],
-) -> Tile:
-    width = len(vectors)
-    return [multiply_add(factors[n // width], vectors[n % width], old) for n, old in enumerate(tile)]
 
 
 class Matrices(Pairs):
@@ -86,7 +71,7 @@ class Matrices(Pairs):
     def add_along(self, tile: Tile, factors: Sequence[Place], read: Vectors, steps: int) -> list[Value]:
         for step in range(0, steps, 2):
             squares = [at(step - step % LANES).load(LANES) for at in factors[step // 2 % 2 :: 2]]
-            tile = _outer(self._multiply, tile, squares, [*read(step), *read(step + 1)])
+            tile = add_outer(tile, squares, [*read(step), *read(step + 1)], self._multiply)
         return tile
 
     def add_across(self, tile: Tile, first: Place, read: Vectors, steps: int) -> Tile:
@@ -94,7 +79,7 @@ class Matrices(Pairs):
             vectors = [*read(step), *read(step + 1)]
             rows = range(0, 2 * len(tile) // len(vectors), LANES)
             squares = [(first(step + i) + row).load(LANES) for row in rows for i in (0, 1)]
-            tile = _outer(self._multiply, tile, squares, vectors)
+            tile = add_outer(tile, squares, vectors, self._multiply)
         return tile
 
     def _multiply(self, a: Value, b: Value, acc: Value) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from rowmax.codegen.cpu.microkernel import as_rows
+from rowmax.codegen.cpu.microkernel import add_outer, as_rows, lane_of
 from rowmax.codegen.cpu.rows import CACHE_LINE
 from rowmax.codegen.vectors import tree
 from rowmax.descriptions.panels import panel_width
@@ -140,13 +140,9 @@ class RegisterTile:
                 factors = self._factors(rows, offsets)
                 for number, k in enumerate(offsets):
                     vectors = self._load(panel + start * self.columns + k * self.columns)
-                    parts[number % sets] = [
-                        self.multiply_add(factor, right, old)
-                        for factor, olds in zip(
-                            factors(number), as_rows(parts[number % sets], self.vectors), strict=True
-                        )
-                        for right, old in zip(vectors, olds, strict=True)
-                    ]
+                    parts[number % sets] = add_outer(
+                        parts[number % sets], factors(number), vectors, self.multiply_add
+                    )
                 return [wanted, *(value for part in parts for value in part)]
 
             return body
@@ -179,7 +175,7 @@ class RegisterTile:
         """Each row's element at one of the offsets, in every lane. It comes late, to spare registers."""
         if self.by_lane and offsets == range(self.lanes):
             held = [row.load(self.lanes) for row in rows]
-            return lambda number: (shuffle(x, x, [number] * self.lanes) for x in held)
+            return lambda number: (lane_of(x, number) for x in held)
         return lambda number: ((row + offsets[number]).load().splat(self.lanes) for row in rows)
 
     def _load(self, row: Pointer) -> list[Value]:
