@@ -15,6 +15,7 @@ PROBLEMS = [
     Problem("Llama-3", 1, 32, 8, 1, 2049, 128, causal=True),
     Problem("Llama-3", 1, 32, 8, 1, 16384, 128, causal=True),
     Problem("Llama-3", 8, 32, 8, 1, 2048, 128, causal=True),
+    Problem("Llama-3", 64, 32, 8, 1, 256, 128, causal=True),
     Problem("Qwen2", 1, 28, 4, 1, 32768, 128, causal=True),
     Problem("Gemma", 1, 8, 1, 1, 8192, 256, causal=True),
     Problem("Llama-3", 1, 32, 8, 2, 16384, 128, causal=True),

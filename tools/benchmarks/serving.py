@@ -27,6 +27,9 @@ def run(bench: Bench) -> None:
     paged = [
         _paged(bench, p, size) for p in PAGED for size in (16, 128) if bench.wants(f"{p} pages of {size}")
     ]
+    for form in ("contiguous", f"pages of {PAGE}"):
+        if bench.wants(name := f"{PAGED[-1]} {form}, lengths before heads"):
+            _heads_last(bench, name, PAGED[-1], is_paged=form != "contiguous")
     types = ("int8", "float8_e4m3fn")
     quantised = [
         _quantised(bench, p, dtype) for p in QUANTISED for dtype in types if bench.wants(f"{p} {dtype}")
@@ -62,6 +65,14 @@ def _paged(bench: Bench, problem: Problem, size: int) -> float:
     q, k, v = problem.inputs()
     call = functools.partial(rowmax.paged_attention, q, *_as_pages(k, v, size))
     return _compare(bench, f"{problem} pages of {size}", problem, call, [q, k, v])
+
+
+def _heads_last(bench: Bench, name: str, problem: Problem, *, is_paged: bool) -> None:
+    q, k, v = problem.inputs()
+    given = _as_pages(k, v, PAGE) if is_paged else [k, v]
+    views = [peers.aligned(np.ascontiguousarray(x.swapaxes(1, 2))).swapaxes(1, 2) for x in given[:2]]
+    call = functools.partial(rowmax.paged_attention if is_paged else rowmax.attention, q, *views, *given[2:])
+    _compare(bench, name, problem, call, [q, k, v])
 
 
 def _step(bench: Bench, name: str) -> float:
