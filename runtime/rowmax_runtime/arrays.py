@@ -67,7 +67,6 @@ def new_tensor(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     return tensor_maker(shape, dtype)()
 
 
-@functools.lru_cache(maxsize=512)
 def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     """The byte strides of a row-major array."""
     strides = [itemsize] * len(shape)
@@ -76,6 +75,7 @@ def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(strides)
 
 
+@functools.lru_cache(maxsize=512)
 def tensor_maker(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Any]:
     """What makes a `new_tensor`."""
     strides = contiguous_strides([max(size, 1) for size in shape], 1)
