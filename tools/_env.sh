@@ -58,9 +58,11 @@ ensure_env() {
     if [[ ! -e $stamp || $(<"$stamp") != "$wanted" || ! -e $VENV/bin/rowmax ]]; then
         echo "Installing rowmax${extra:+[$extra]} into $VENV" >&2
         [[ -e $VENV/bin/pip ]] || "$VENV/bin/python" -m ensurepip --default-pip >&2
-        (cd "$ROOT" && "$VENV/bin/python" -m pip install --quiet --editable ".${extra:+[$extra]}" >&2) ||
+        (cd "$ROOT" && "$VENV/bin/python" -m pip install --quiet --no-compile --editable ".${extra:+[$extra]}" >&2) ||
             fail "pip could not install rowmax; its reason is above"
         echo "$wanted" | tee "$stamp" >"$VENV/rowmax-installed"
     fi
+    # Compiling every module would take half of the install's time, so each is compiled at its first import.
+    unset PYTHONDONTWRITEBYTECODE
     export VIRTUAL_ENV=$VENV PATH=$VENV/bin:$PATH
 }

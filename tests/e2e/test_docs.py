@@ -88,7 +88,7 @@ def test_any_command_that_fails_fails_its_page(tmp_path):
     assert done.returncode and 'page.py", line 9' in done.stderr
 
 
-@pytest.mark.quick("README", "api", "gemm", "gpu", "mlir", "onnx", "ops", "runtime", "selected", "semantics")
+@pytest.mark.quick("README", "api", "gemm", "mlir", "onnx", "runtime", "selected", "semantics")
 @pytest.mark.parametrize("page", [page for page in PAGES if script(read(page))], ids=name)
 def test_examples_run(page, tmp_path):
     done = run(script(read(page)), tmp_path)

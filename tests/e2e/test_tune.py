@@ -156,7 +156,7 @@ def test_every_candidate_is_a_valid_schedule(target, dim, group):
         backend.check(shape, schedule)
 
 
-@pytest.mark.quick("37-21")
+@pytest.mark.quick("37-21-8")
 @pytest.mark.parametrize(("depth", "width", "lanes"), [(64, 64, 16), (37, 21, 8), (37, 21, 4)])
 def test_bf16_in_pairs(depth, width, lanes):
     """On the dot or the matrix instruction where this CPU has it, and spelled out in FMAs elsewhere."""

@@ -105,7 +105,7 @@ def everything(q, k, block_size, outer=None):
     }
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80", *full("cuda:sm_90", "rocm:gfx942")])
+@pytest.mark.parametrize("target", ["cpu", *full("cuda:sm_80", "cuda:sm_90", "rocm:gfx942")])
 @pytest.mark.parametrize("block_size", [BLOCK, *full((1, 1), (24, 40), (64, 80))])
 def test_gradients(target, block_size):
     q, k, v = qkv(2, 1, 90, 110, executor(target).dtype, depth=16, width=16)

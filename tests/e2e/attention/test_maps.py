@@ -254,7 +254,7 @@ def test_tangents():
     check_tangents("cpu", *qkv(1, 1, 333, 300, **SMALL), mask_mod=morton)
 
 
-@on_stand_in(CUDA, *full("rocm:gfx942"))
+@on_stand_in(*full(CUDA, "rocm:gfx942"))
 def test_a_queued_call_neither_waits_nor_reads_back(machine):
     arrays, ids = qkv(1, 1, 1030, 1030, "float16", **SMALL), torch.from_numpy(shuffled_ids((1030,), 130))
     operands = list(map(torch.tensor, arrays))

@@ -59,6 +59,7 @@ def serving_kernel(tmp_path, options, **fields):
     return saved(tmp_path, group=2, **options | flags | {"mask": "float32"} | fields)
 
 
+@pytest.mark.full
 def test_paged_kernel(tmp_path):
     (q, k, v), lengths = qkv(1, 1, 1, 1100), np.int32([1003])
     options = everything(1, 2, 1, 1100)

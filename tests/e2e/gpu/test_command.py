@@ -74,6 +74,7 @@ def test_right_wrong_and_faulting_kernels_are_told_apart():
     assert not tuning.path().exists()
 
 
+@pytest.mark.full
 def test_a_hang_and_a_crash_cost_only_their_own_cases():
     only = [
         f"time {row} 1x1x80x16 float16, flash" for row in ("non-causal", "causal", "causal, with backward")

@@ -71,7 +71,7 @@ def feeds_for(inputs, cache, tokens, lengths):
     }
 
 
-@pytest.mark.quick("growing int8", "sliding int4")
+@pytest.mark.quick("growing int8")
 @pytest.mark.parametrize("form", FORMS)
 def test_steps(form):
     model, slides = model_of(*FORMS[form]), FORMS[form][3]

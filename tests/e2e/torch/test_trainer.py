@@ -65,6 +65,7 @@ def train(model, folder, **options):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
+@pytest.mark.full
 def test_trainer_with_dropout_padding_and_checkpointing(tmp_path):
     first = model_of("llama", attention_dropout=0.2)
     plain, checkpointed, reseeded = (copy.deepcopy(first) for _ in range(3))

@@ -89,7 +89,7 @@ def test_what_is_excluded_adds_nothing(target):
         )
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
+@pytest.mark.parametrize("target", ["cpu", *full("cuda:sm_80")])
 def test_nan_in_a_query_reaches_only_the_keys_that_it_keeps(target):
     q, k, v = qkv(1, 1, 40, 40, dtype_of(target))
     q[0, 0, 10, 3] = np.nan
@@ -279,7 +279,7 @@ def test_the_query_of_a_quantised_cache(target, kv_dtype):
     assert list(check_gradients(target, q, k, v, causal="top_left", **scales)) == ["q", "k_scale"]
 
 
-@pytest.mark.parametrize("target", ["rocm:gfx942", *full("cuda:sm_80")])
+@pytest.mark.parametrize("target", full("rocm:gfx942", "cuda:sm_80"))
 def test_a_learned_bias_with_dropout_on_a_gpu(target):
     q, k, v = qkv(2, 1, 45, 75, "float16", depth=16, width=16)
     buckets = normal((2, 7))
