@@ -6,6 +6,7 @@ torch is never imported: a caller who has a tensor has imported it already. `Ten
 
 import ctypes
 import functools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowmax_runtime import dlpack, dtypes
+from rowmax_runtime import dlpack, dtypes, linux
 from rowmax_runtime.errors import ArgumentError, ArgumentTypeError
 
 __all__ = ["Array", "as_numpy", "as_result", "describe", "like"]
@@ -86,9 +87,20 @@ def strided_maker(shape: tuple[int, ...], strides: tuple[int, ...], kind: Any) -
     """What makes torch tensors in host memory. Inductor's function takes half the time of the public one."""
     torch = sys.modules["torch"]
     try:
-        return functools.partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, kind)
+        make = functools.partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, kind)
     except AttributeError:
-        return functools.partial(torch.empty_strided, shape, strides, dtype=kind, device="cpu")
+        make = functools.partial(torch.empty_strided, shape, strides, dtype=kind, device="cpu")
+    size = math.prod(shape) * kind.itemsize
+    if size < linux.MAPPED_BYTES.stop or sys.platform != "linux":
+        return make
+
+    def make_large() -> Any:
+        """Its pages are new at every call, and small ones take longer to page in than to fill."""
+        tensor = make()
+        linux.ask_for_huge_pages(tensor.data_ptr(), size)
+        return tensor
+
+    return make_large
 
 
 def mark_written(value: Any) -> None:

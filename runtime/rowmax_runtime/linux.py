@@ -8,6 +8,9 @@ from typing import Any
 
 _CLOSE_ON_EXEC = 1
 _MOVE_TO_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
+_HUGE_PAGES = 14  # MADV_HUGEPAGE
+MAPPED_BYTES = range(128 << 10, (32 << 20) - (64 << 10))
+"""glibc first maps each block from the lower size on, and never raises that threshold past the higher."""
 
 
 def map_pages(size: int, kind: int, descriptor: int = -1) -> int:
@@ -32,6 +35,13 @@ def memory_file() -> int:
 
 def allocate_and_free(size: int) -> None:
     _function("free")(ctypes.c_ssize_t(_function("malloc")(ctypes.c_size_t(size))))
+
+
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """For the whole pages in a range. A system that has none declines, which does no harm."""
+    skipped = -address % mmap.PAGESIZE
+    whole = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    _function("madvise")(*map(ctypes.c_ssize_t, (address + skipped, whole, _HUGE_PAGES)))
 
 
 def _call(name: str, *words: int) -> int:

@@ -16,8 +16,6 @@ LOW_ADDRESSES = 1 << 40
 ALIGNMENT = 64  # A cache line, and what IREE's own kernels assume of a buffer.
 # Deciding overlap exactly is NP-hard; real views are decided in a few steps.
 _OVERLAP_EFFORT = 100_000
-# glibc first maps each block from the lower size on, and never raises that threshold past the higher.
-_MAPPED_BYTES = range(128 << 10, (32 << 20) - (64 << 10))
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -32,8 +30,8 @@ def keep_when_freed(size: int) -> None:
     Paging memory in takes several times as long as filling it. glibc gives the system back what is free
     beyond twice the largest block that the process has freed. So free a large one, which is never touched.
     """
-    if size >= _MAPPED_BYTES.start and sys.platform == "linux":
-        linux.allocate_and_free(min(4 * size, _MAPPED_BYTES.stop))
+    if size >= linux.MAPPED_BYTES.start and sys.platform == "linux":
+        linux.allocate_and_free(min(4 * size, linux.MAPPED_BYTES.stop))
 
 
 def packed(array: Array) -> Array:

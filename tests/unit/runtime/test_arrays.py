@@ -1,4 +1,6 @@
+import re
 import types
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +11,7 @@ from unit.runtime.modules import normal, saved
 
 import rowmax_runtime
 from rowmax_runtime import ArgumentError, ArgumentTypeError
-from rowmax_runtime.arrays import as_numpy, describe, like
+from rowmax_runtime.arrays import as_numpy, describe, like, new_tensor
 
 DTYPES = ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "int8", "int64", "bool"]
 
@@ -94,3 +96,13 @@ def test_results_have_the_kind_of_the_first_argument(entry):
     out = torch.empty(3, 4)
     assert add(x, x, out=out) is out
     assert_array_equal(out.numpy(), 2 * x)
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages")
+def test_a_large_tensor_asks_for_huge_pages_and_stays_resizable():
+    tensor = new_tensor((9, 1 << 20), np.dtype(np.float32)).fill_(2)
+    maps = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    middle = tensor[4].data_ptr()
+    (flags,) = (flags for start, end, flags in maps if int(start, 16) <= middle < int(end, 16))
+    assert "hg" in flags.split()
+    assert tensor.resize_(10, 1 << 20)[:9].eq(2).all()
