@@ -18,7 +18,6 @@ KINDS = [
     ("neoverse-v2", "bfloat16", "bfmmla"),
 ]
 _OPERANDS = {"fmla": "v30.4s, v31.s[0]", "bfmmla": "v30.8h, v31.8h"}
-_LOOP = re.compile(r"^(\.LBB\w+):.*\n((?:\t.*\n)*?)\tb\.\w+\t\1$", re.MULTILINE)
 _FULL_TILE = 24
 """A loop that sums in fewer registers is that of a tail."""
 
@@ -34,7 +33,7 @@ def run(bench: Bench) -> None:
         peak = _rate(tool, chip, product, [f"{product} v{n}.4s, {_OPERANDS[product]}" for n in range(30)])
         assembly = rowmax.compile(rowmax.AttentionSpec(64, dtype, group=1), f"cpu:{chip}").assembly()
         prefill = re.split(r"^rowmax_\w+:", assembly.partition("\nrowmax_prefill:")[2], flags=re.MULTILINE)[0]
-        loops = [re.findall(r"^\t(\w.*)", body, re.MULTILINE) for _, body in _LOOP.findall(prefill)]
+        loops = _inner_loops(prefill)
         # The one tile of a block that also copies V is the only one that does not prefetch.
         tiles = [loop for loop in loops if _sums(loop, product) == _FULL_TILE and _count(loop, "prfm")]
         for what, loop in zip(("scores", "values"), tiles, strict=True):
@@ -42,6 +41,18 @@ def run(bench: Bench) -> None:
             bench.goal(f"{name}, {what}, share of {peak:.0f} {product} a cycle", share, 85, "%")
         spills = sum(_count(loop, "str") + _count(loop, "stp") for loop in tiles)
         bench.goal(f"{name}, spilled registers", spills, 0, "", at_most=True)
+
+
+def _inner_loops(assembly: str) -> list[list[str]]:
+    """The instructions from a label to the last branch back to it. A pass may skip some of them."""
+    labels = {found[1]: found.end() for found in re.finditer(r"^(\.LBB\w+):", assembly, re.MULTILINE)}
+    branches = re.finditer(r"^\t\w.*(\.LBB\w+)$", assembly, re.MULTILINE)
+    ends = {labels[found[1]]: found.end() for found in branches if labels[found[1]] < found.start()}
+    return [
+        re.findall(r"^\t(\w.*)", assembly[start:end], re.MULTILINE)
+        for start, end in sorted(ends.items())
+        if not any(start < other and ends[other] < end for other in ends)
+    ]
 
 
 def _count(loop: list[str], mnemonic: str) -> int:
