@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,18 +26,18 @@ def draw(cases: Sequence[Case], machine: str, path: Path) -> None:
         "Speed-up": [c for c in cases if c.peers]
     }
     columns = min(len(panels), 2)
-    rows = math.ceil(len(panels) / columns)
-    figure = Figure(
-        figsize=(6.5 * columns, rows * (1 + 0.22 * max(map(len, panels.values())))), layout="constrained"
-    )
+    counts = list(map(len, panels.values()))
+    heights = [1 + 0.2 * max(counts[first : first + columns]) for first in range(0, len(counts), columns)]
+    figure = Figure(figsize=(6.5 * columns, sum(heights)), layout="constrained")
+    places = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     figure.suptitle(f"How many times faster rowmax is ({machine})")
-    for number, (title, found) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(rows, columns, number)
+    for number, (title, found) in enumerate(panels.items()):
+        axes = figure.add_subplot(places[number])
         colours = ["#2a6fb0" if case.speedup >= 1 else "#c8553d" for case in found]
         bars = axes.barh([case.name for case in found], [case.speedup for case in found], color=colours)
         axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
         axes.axvline(1, color="black", linewidth=0.8)
-        axes.set_title(title, fontsize=10)
+        axes.set_title(title, fontsize=10, loc="right")
         axes.tick_params(labelsize=8)
         axes.margins(x=0.1, y=0.01)
         axes.invert_yaxis()
