@@ -57,7 +57,7 @@ class Layer(torch.nn.Module):
         return rowmax.torch.flex_attention(q, k, v, BIASES, mask_mod=listed)
 
 
-@pytest.mark.quick("eager")
+@pytest.mark.full
 @pytest.mark.parametrize("how", ["eager", "compiled", "exported"])
 def test_gradients_reach_tables_and_layers(how, tmp_path):
     if how == "exported":

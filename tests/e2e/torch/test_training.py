@@ -191,7 +191,7 @@ def test_autocast():
     assert_same_gradients(out.float(), plain(q, k, v)[0], [q, k, v], 6e-2)
 
 
-@pytest.mark.quick("True")
+@pytest.mark.quick("False")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_drop_ins(compiled):
     projected, (mask, slopes) = leaves((2, 37, 4, 16), (2, 37, 2, 16), (2, 37, 2, 16)), leaves((37, 37), (4,))
