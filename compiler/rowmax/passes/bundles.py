@@ -10,6 +10,7 @@ from the strides and the length that it finds. The merge chooses alike.
 from __future__ import annotations
 
 from rowmax.codegen.backend import Backend
+from rowmax.codegen.matrix import key_bytes
 from rowmax.expr import nodes as ex
 from rowmax.expr.nodes import Expr
 from rowmax.expr.positions import product
@@ -17,7 +18,6 @@ from rowmax.expr.variables import COLUMN
 from rowmax.ir.control import branch
 from rowmax.ir.emit import Emitter
 from rowmax.ir.launch import Buffer
-from rowmax.ir.types import itemsize
 from rowmax.ir.value import Value, as_value
 from rowmax.passes.blocks import Blocks
 from rowmax.passes.grid import all_keys, ceil_div, on_host
@@ -75,8 +75,8 @@ class Bundles:
         self, problem: AttentionProblem, schedule: Schedule, head: Expr, splits: Expr, most: Expr, room: Expr
     ) -> None:
         self.head, self._problem, self._schedule = head, problem, schedule
-        self._splits, self._room, shape, host = splits, room, problem.shape, Emitter()
-        self._row_bytes = shape.depth * itemsize(shape.k_dtype), shape.width * itemsize(shape.v_dtype)
+        self._splits, self._room, host = splits, room, Emitter()
+        self._row_bytes = key_bytes(problem.shape)
         self._tiles = on_host(host, ex.maximum(product(list(problem.batch.values())), 1))
         self._busy = max(schedule.workgroups // 2, 1)
         """Fewer than other launches aim at, since every further part must be merged."""

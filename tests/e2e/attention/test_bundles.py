@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.arrays import assert_close, coin, guarded, normal, qkv
-from support.executors import ARM, Rescheduled, executor, full
+from support.executors import ARM, SCHEDULES, Rescheduled, executor, full
 from support.forms import to_pages
 from support.variants import everything
 
@@ -19,10 +19,10 @@ LENGTHS = {
 """Key heads, and the keys of each sequence."""
 
 
-@pytest.fixture(params=["avx2", *full("avx512", "neon")])
+@pytest.fixture(params=["avx2", *full(*SCHEDULES)])
 def one_core(request):
     """Bundles depend on the cores that a kernel is compiled for, and this does not on the machine's."""
-    lanes, registers = {"avx2": (8, 16), "avx512": (16, 32), "neon": (4, 32)}[request.param]
+    lanes, registers = {"avx2": (8, 16), **SCHEDULES}[request.param]
     return Rescheduled(lanes=lanes, registers=registers, cores=1)
 
 

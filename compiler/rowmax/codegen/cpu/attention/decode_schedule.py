@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rowmax.codegen.matrix import key_bytes
 from rowmax.expr import nodes as ex
 from rowmax.expr.nodes import Expr
 from rowmax.ir.memory import F8_FACTORS
@@ -58,7 +59,7 @@ def _streams(shape: ScheduleInputs, lanes: int, registers: int) -> dict[int, int
 
 def _keys(shape: ScheduleInputs, panel: int, *, in_threes: bool) -> int:
     """A longer block spreads the cost of its softmax, but the next is then fetched from further ahead."""
-    row_bytes = shape.depth * itemsize(shape.k_dtype) + shape.width * itemsize(shape.v_dtype)
+    row_bytes = sum(key_bytes(shape))
     if in_threes and row_bytes < 2048:
         return 96 if row_bytes <= 512 and panel == 4 else 48
     block_bytes = {1: 16384, 2: 32768, 3: 32768}.get(panel, 65536)
