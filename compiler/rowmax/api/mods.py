@@ -22,8 +22,11 @@ class TracedMods(NamedTuple):
     words: tuple[int, ...]
     """The numbers that they read when the kernel runs."""
 
-    def _rowmax_parts(self) -> tuple[Hashable, list[Any]]:
-        return (self.mods, self.words), self.tables.sources
+    def _rowmax_options(self) -> Hashable:
+        return self.mods, self.words
+
+    def _rowmax_arrays(self) -> list[Any]:
+        return self.tables.sources
 
 
 def trace_mods(

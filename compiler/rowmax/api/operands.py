@@ -53,9 +53,11 @@ class TracedPointwise(NamedTuple):
     function: Expr
     operands: Operands
 
-    def _rowmax_parts(self) -> tuple[Hashable, list[Any]]:
-        operands = self.operands
-        return (self.function, operands.slots, operands.words), [*operands.given, *operands.sources]
+    def _rowmax_options(self) -> Hashable:
+        return self.function, self.operands.slots, self.operands.words
+
+    def _rowmax_arrays(self) -> list[Any]:
+        return self.operands.given + self.operands.sources
 
 
 def trace_pointwise(pointwise: Callable[..., Any] | None, operands: Sequence[Any]) -> TracedPointwise:
@@ -74,20 +76,6 @@ def trace_pointwise(pointwise: Callable[..., Any] | None, operands: Sequence[Any
         if is_last or extras.is_settled():
             break
     return TracedPointwise(function, extras)
-
-
-def with_traced_pointwise(
-    given: tuple[Any, ...], named: dict[str, Any], place: int
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments of one call, with its operands traced into `pointwise`, which has this position."""
-    is_given = len(given) > place
-    if (pointwise := given[place] if is_given else named.get("pointwise")) is None:
-        return given, named
-    named = dict(named)
-    traced = trace_pointwise(pointwise, named.pop("operands", ()))
-    if is_given:
-        return (*given[:place], traced, *given[place + 1 :]), named
-    return given, named | {"pointwise": traced}
 
 
 def _narrowed(value: Any, name: str) -> Any:

@@ -8,7 +8,6 @@ passed is remembered by all that was checked, and then repeated on other address
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
@@ -18,7 +17,6 @@ import numpy as np
 from rowmax import forks
 from rowmax.api.call import Call, described, kernel_for, makers, run
 from rowmax.api.mods import with_traced_mods
-from rowmax.api.operands import with_traced_pointwise
 from rowmax.errors import ArgumentError
 from rowmax_runtime import arrays
 from rowmax_runtime.arrays import address_of
@@ -26,11 +24,13 @@ from rowmax_runtime.direct import Lender
 from rowmax_runtime.memory import ALIGNMENT, LOW_ADDRESSES
 from rowmax_runtime.repeats.launches import launcher
 from rowmax_runtime.repeats.queued import Queued
-from rowmax_runtime.repeats.shortcuts import CALLS_PER_SHORTCUT, SCALARS, Recent
+from rowmax_runtime.repeats.shortcuts import SCALARS, Recent, is_holder
 from rowmax_runtime.repeats.writing import MISS
 
 P = ParamSpec("P")
-_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Tracer = Callable[[tuple[Any, ...], dict[str, Any]], Arguments | None]
+"""The arguments of one call with the user's functions traced, or None if it has no function."""
 
 _SEQUENCES = frozenset({list, tuple})
 _NO_ARRAYS = SCALARS | _SEQUENCES
@@ -39,10 +39,10 @@ _NO_ARRAYS = SCALARS | _SEQUENCES
 class _Layout:
     """The calls that have the same options, and arrays of the same types, shapes and strides."""
 
-    __slots__ = ("calls", "repeat", "repeats")
+    __slots__ = ("calls", "repeat")
 
     def __init__(self) -> None:
-        self.calls = self.repeats = 0
+        self.calls = 0
         self.repeat: Callable[..., Any] | Queued | None = None
 
 
@@ -58,20 +58,31 @@ def forget_calls() -> None:
         recent.clear()
 
 
-def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callable[P, Any]:
+def _mods_traced(given: tuple[Any, ...], named: dict[str, Any]) -> Arguments | None:
+    traced = with_traced_mods(named)
+    return None if traced is named else (given, traced)
+
+
+def operation_with(trace: Tracer) -> Callable[[Callable[P, Call]], Callable[P, Any]]:
+    """`operation`, for one that takes other functions than the mods of an attention."""
+    return functools.partial(operation, trace=trace)
+
+
+def operation(
+    describe: Callable[P, Call], lend: Lender | None = None, trace: Tracer = _mods_traced
+) -> Callable[P, Any]:
     """The public function that makes the call that `describe` gives. `out` and `target` are dealt with here.
 
     `lend` chooses the threads in place of the runtime.
     """
 
     name = describe.__name__
-    makers[name] = functools.partial(operation, describe)
-    recent = Recent()
-    parameters = list(inspect.signature(describe).parameters)
-    pointwise = parameters.index("pointwise") if "pointwise" in parameters else None
+    makers[name] = functools.partial(operation, describe, trace=trace)
+    # A function may read other values at each call, so a call that has one is known only after its trace.
+    recent, recent_traced = Recent(), Recent()
 
     def first_time(
-        given: tuple[Any, ...], named: dict[str, Any], untraced: _Arguments, launch: Callable[..., Any]
+        given: tuple[Any, ...], named: dict[str, Any], untraced: Arguments, launch: Callable[..., Any]
     ) -> tuple[Call, Any]:
         call = describe(*given, **named)
         target, out = named.get("target"), named.get("out")
@@ -83,11 +94,13 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
                 return call, autograd.differentiated(name, call, target, out)
             return call, launch(call, target, out, lend)
         except ArgumentError as error:
-            if not call.tables or "outside table" not in str(error):
+            if not call.tables:
                 raise
             raise explained(error, *untraced) from None
 
     def explained(error: ArgumentError, given: tuple[Any, ...], named: dict[str, Any]) -> ArgumentError:
+        if "outside table" not in str(error):
+            return error
         tables = described(public, *given, **named).tables  # Only these know their variables.
         return tables.explained(error) if tables else error
 
@@ -106,10 +119,16 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
                 return results
         return eager(torch, given, originals)
 
-    def eager(torch: Any, given: tuple[Any, ...], originals: dict[str, Any]) -> Any:
-        untraced, named = (given, originals), with_traced_mods(originals) if originals else originals
-        if pointwise is not None:
-            given, named = with_traced_pointwise(given, named, pointwise)
+    def eager(torch: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        untraced = given, named
+        if traced := trace(given, named):
+            given, named = traced
+            try:
+                for shortcut in recent_traced.shortcuts:
+                    if (results := shortcut(given, named)) is not MISS:
+                        return results
+            except ArgumentError as error:
+                raise explained(error, *untraced) from None
         key: list[Any] = [describe, lend, *named]
         found: list[Any] = []
         addresses: list[int] = []
@@ -127,11 +146,11 @@ def operation(describe: Callable[P, Call], lend: Lender | None = None) -> Callab
                     return repeat.launch(found, addresses)
                 results = repeat(*found)
             except ArgumentError as error:
-                raise explained(error, *untraced) if "outside table" in str(error) else error from None
+                raise explained(error, *untraced) from None
             if results is not MISS:
-                if not layout.repeats % CALLS_PER_SHORTCUT:
-                    recent.add(given, named, repeat)
-                layout.repeats += 1
+                known = recent_traced if traced else recent
+                if known.is_due(id(layout)):
+                    known.add(given, named, repeat)
                 return results
         never_repeats = repeat is None and layout.calls >= 3
         call, results = first_time(given, named, untraced, _run_described if never_repeats else run)
@@ -183,10 +202,7 @@ def needs_autograd(inputs: Sequence[Any]) -> bool:
 
 
 def _fingerprint(values: Sequence[Any], key: list[Any], found: list[Any], addresses: list[int]) -> bool:
-    """Add the options and the layouts to `key`, and the arrays to `found`. False if they cannot be told.
-
-    An object of our own that holds arrays gives its options and those arrays by `_rowmax_parts`.
-    """
+    """Add the options and the layouts to `key`, and the arrays to `found`. False if they cannot be told."""
     for value in values:
         kind = type(value)
         if kind is np.ndarray:
@@ -207,10 +223,10 @@ def _fingerprint(values: Sequence[Any], key: list[Any], found: list[Any], addres
                 return False
             continue
         elif not (address := _add_tensor(value, key)):
-            if not hasattr(kind, "_rowmax_parts"):
+            if not is_holder(kind):
                 return False
-            options, held = value._rowmax_parts()
-            key += (kind, options, len(held))
+            held = value._rowmax_arrays()
+            key += (kind, value._rowmax_options(), len(held))
             if not _fingerprint(held, key, found, addresses):
                 return False
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 from rowmax.descriptions.attention import numbers_operand
@@ -12,6 +13,7 @@ from rowmax.trace.lookup import Slot
 from rowmax_runtime.signature import Dim
 
 
+@functools.cache
 def element(number: int, dtype: str) -> Expr:
     """Stands for an element of an extra operand."""
     return ex.var(("operand", number), Kind.of(dtype))

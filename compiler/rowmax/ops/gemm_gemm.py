@@ -12,7 +12,7 @@ from rowmax.api.arguments import flag, floats
 from rowmax.api.call import Call, ahead_of_time
 from rowmax.api.devices import target_of
 from rowmax.api.operands import TracedPointwise, trace_pointwise
-from rowmax.api.operation import operation
+from rowmax.api.operation import Arguments, operation_with
 from rowmax.descriptions.base import Operand, Size
 from rowmax.descriptions.gemm_gemm import GemmGemm
 from rowmax.errors import ArgumentError, ArgumentTypeError
@@ -24,7 +24,19 @@ from rowmax_runtime import arrays
 Shape = tuple[int, ...]
 
 
-@operation
+def _with_traced_pointwise(given: tuple[Any, ...], named: dict[str, Any]) -> Arguments | None:
+    """The operands are traced into `pointwise`, which is the fourth argument."""
+    if (pointwise := given[3] if len(given) > 3 else named.get("pointwise")) is None:
+        return None
+    named = named.copy()
+    traced = trace_pointwise(pointwise, named.pop("operands", ()))
+    if len(given) > 3:
+        return (*given[:3], traced, *given[4:]), named
+    named["pointwise"] = traced
+    return given, named
+
+
+@operation_with(_with_traced_pointwise)
 def gemm_gemm(
     a: Any,
     b: Any,

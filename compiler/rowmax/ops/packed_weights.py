@@ -49,8 +49,11 @@ class PackedWeights:
         """The matrix, as a new NumPy array."""
         return from_panels(self._panels, self.shape[1])
 
-    def _rowmax_parts(self) -> tuple[Hashable, list[Any]]:
-        return self.shape, [self._panels]
+    def _rowmax_options(self) -> Hashable:
+        return self.shape
+
+    def _rowmax_arrays(self) -> list[Any]:
+        return [self._panels]
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("packed weights cannot be changed; pack the new weights instead")

@@ -17,7 +17,7 @@ SCALARS = frozenset({type(None), bool, int, float, str})
 Shortcut = Callable[[tuple[Any, ...], Mapping[str, Any]], Any]
 """Of the arguments by position and by name, the results or `MISS`."""
 
-CALLS_PER_SHORTCUT = 32
+_CALLS_PER_SHORTCUT = 32
 """Making one takes as long as several calls. More kinds of call than are kept must not pay that each time."""
 
 # A layer makes few kinds of call to one function, and each shortcut that is tried in vain costs time.
@@ -41,7 +41,7 @@ class Recent:
 
     def is_due(self, kind: Hashable) -> bool:
         """Count a call that no shortcut took. True for the second of its kind, and then now and again."""
-        return next(self._calls(kind)) % CALLS_PER_SHORTCUT == 1
+        return next(self._calls(kind)) % _CALLS_PER_SHORTCUT == 1
 
     def add(self, given: Sequence[Any], named: Mapping[str, Any], then: Callable[..., Any]) -> None:
         """Send calls like this one to `then`, which takes their arrays and their lists in order."""
@@ -58,41 +58,66 @@ def is_array(value: Any) -> bool:
     return kind is np.ndarray or (kind is list and _INTEGER.issuperset(map(type, value)))
 
 
+def is_holder(kind: type) -> bool:
+    """Whether it is a class of ours that holds arrays, as a traced mod holds its tables.
+
+    Its `_rowmax_arrays()` are those, and its `_rowmax_options()` are all else that a call depends on.
+    """
+    return hasattr(kind, "_rowmax_arrays")
+
+
 def _shortcut(given: Sequence[Any], named: Mapping[str, Any], then: Callable[..., Any]) -> Shortcut | None:
-    function = Function("given", "named")
-    name, miss_if = function.name, function.miss_if
-    miss_if(f"len(given) != {len(given)} or len(named) != {len(named)}")
-    function.line(f"[{', '.join(f'v{number}' for number in range(len(given)))}] = given")
-    for number, key in enumerate(named, len(given)):
-        function.line(f"v{number} = named.get({name(key)}, MISS)")
-    found, tensors = [], {}
-    for number, value in enumerate((*given, *named.values())):
-        x, kind = f"v{number}", type(value)
-        if value is None or kind is bool:
-            miss_if(f"{x} is not {name(value)}")
-        elif kind in SCALARS:
-            miss_if(f"type({x}) is not {name(kind)} or {x} != {name(value)}")
-        elif kind is tuple and SCALARS.issuperset(kinds := tuple(map(type, value))):
-            miss_if(
-                f"type({x}) is not tuple or tuple(map(type, {x})) != {name(kinds)} or {x} != {name(value)}"
-            )
-        elif not is_array(value):
+    function, found = Function("given", "named"), dict[str, Any]()
+    function.miss_if(f"len(named) != {len(named)}")
+    if not _compare_items(function, "given", given, found):
+        return None
+    for number, (key, value) in enumerate(named.items()):
+        function.line(f"named{number} = named.get({function.name(key)}, MISS)")
+        if not _compare(function, f"named{number}", value, found):
             return None
-        elif kind is list:
+    if tensors := {x: value for x, value in found.items() if type(value) not in (np.ndarray, list)}:
+        _compare_tensors(function, tensors)
+    function.line(f"return {function.name(then)}({', '.join(found)})")
+    return function.made()
+
+
+def _compare_items(function: Function, x: str, values: Sequence[Any], found: dict[str, Any]) -> bool:
+    items = [f"{x}_{number}" for number in range(len(values))]
+    function.miss_if(f"len({x}) != {len(values)}")
+    function.line(f"[{', '.join(items)}] = {x}")
+    return all(_compare(function, *pair, found) for pair in zip(items, values, strict=True))
+
+
+def _compare(function: Function, x: str, value: Any, found: dict[str, Any]) -> bool:
+    """Write the test that `x` is like `value`, and add its arrays to `found`. False if there is no such test.
+
+    Tensors are only added, since one test serves them all.
+    """
+    name, miss_if, kind = function.name, function.miss_if, type(value)
+    if value is None or kind is bool:
+        miss_if(f"{x} is not {name(value)}")
+    elif kind in SCALARS:
+        miss_if(f"type({x}) is not {name(kind)} or {x} != {name(value)}")
+    elif kind is tuple and SCALARS.issuperset(kinds := tuple(map(type, value))):
+        miss_if(f"type({x}) is not tuple or tuple(map(type, {x})) != {name(kinds)} or {x} != {name(value)}")
+    elif is_array(value):
+        found[x] = value
+        if kind is list:
             miss_if(f"type({x}) is not list or len({x}) != {name(len(value))}")
             miss_if(f"not {name(_INTEGER.issuperset)}(map(type, {x}))")
-            found.append(x)
         elif kind is np.ndarray:
             miss_if(f"type({x}) is not {name(kind)} or {x}.shape != {name(value.shape)}")
             miss_if(f"{x}.strides != {name(value.strides)} or {x}.dtype != {name(value.dtype)}")
-            found.append(x)
-        else:
-            tensors[x] = value
-            found.append(x)
-    if tensors:
-        _compare_tensors(function, tensors)
-    function.line(f"return {name(then)}({', '.join(found)})")
-    return function.made()
+    elif kind in (list, tuple):
+        miss_if(f"type({x}) is not {name(kind)}")
+        return _compare_items(function, x, value, found)
+    elif is_holder(kind):
+        miss_if(f"type({x}) is not {name(kind)} or {x}._rowmax_options() != {name(value._rowmax_options())}")
+        function.line(f"{x} = {x}._rowmax_arrays()")
+        return _compare_items(function, x, value._rowmax_arrays(), found)
+    else:
+        return False
+    return True
 
 
 def _compare_tensors(function: Function, tensors: Mapping[str, Any]) -> None:

@@ -110,6 +110,49 @@ def test_a_call_with_a_mod_is_repeated_on_the_tables_of_each_call(monkeypatch):
             monkeypatch.delattr(attention, "_described")
 
 
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_a_recent_call_with_a_mod_is_not_looked_up_and_is_told_from_others(monkeypatch, kind):
+    arrays = qkv(2, 1, 3, 48)
+
+    def check(values, sign=1):
+        bias = rowmax.table(kind(values))
+
+        def mod(score, b, h, i, j):
+            return score + bias[j] if sign > 0 else score - bias[j]
+
+        results = rowmax.attention(*map(kind, arrays), score_mod=mod, **LSE)
+        assert_close(tuple(map(np.asarray, results)), reference_attention(*arrays, score_mod=mod, **LSE))
+
+    operation.forget_calls()
+    for seed in range(4):
+        check(normal((48,), seed=seed))
+    with monkeypatch.context() as patch:
+        patch.delattr(operation, "_fingerprint")
+        check(normal((48,), seed=5))
+    check(normal((48,)), sign=-1)
+    check(normal((60,)))
+    with pytest.raises(rowmax.RowmaxError, match=r"table0 \(`bias`, of shape \(40,\)\)"):
+        check(normal((40,)))
+
+
+def test_a_recent_call_names_the_table_that_it_reads_outside_of():
+    arrays, places, bias = qkv(2, 1, 3, 48), np.arange(48), rowmax.table(normal((48,)))
+    order = rowmax.table(places)
+    options = {"score_mod": lambda score, b, h, i, j: score + bias[order[j]], **LSE}
+    learn(*arrays, **options)
+    places[7] = 48
+    with pytest.raises(rowmax.RowmaxError, match=r"table1 \(`bias`, of shape \(48,\)\)"):
+        rowmax.attention(*arrays, **options)
+
+
+def test_a_table_that_comes_to_need_a_gradient_gets_one():
+    (q, k, v), bias = tensors(48), torch.zeros(48)
+    options = {"score_mod": lambda score, b, h, i, j: score + bias[j], **LSE}
+    learn(q, k, v, **options)
+    bias.requires_grad_()
+    assert rowmax.attention(q, k, v, **options)[0].requires_grad
+
+
 def test_out_is_repeated_unless_it_overlaps_an_input_or_is_read_only(monkeypatch):
     q, k, v = qkv(2, 1, 49, 49, group=1, depth=8, width=8)
     expected, out = reference_attention(q, k, v), np.empty_like(q)
@@ -237,12 +280,14 @@ def test_appends_are_repeated_unless_their_arrays_overlap(monkeypatch, axis):
 
 
 def test_lists_of_arrays_are_repeated(monkeypatch):
-    for seed in range(4):
+    for seed in range(5):
         q, k, v = qkv(2, 1, 3, 56, seed=seed)
         parts = [rowmax.attention(q, k[:, :, n : n + 28], v[:, :, n : n + 28], **LSE) for n in (0, 28)]
         assert_close(rowmax.merge_attention(*zip(*parts, strict=True)), reference_attention(q, k, v, **LSE))
         if seed == 2:
             monkeypatch.delattr(operation, "run")
+        if seed == 3:
+            monkeypatch.delattr(operation, "_fingerprint")
 
 
 def test_a_brief_call_takes_its_turn_while_another_is_running(monkeypatch):
