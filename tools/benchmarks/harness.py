@@ -6,6 +6,7 @@ A suite is a module of this package with `def run(bench: Bench) -> None`. It tim
 
 from __future__ import annotations
 
+import abc
 import math
 import statistics
 import time
@@ -17,6 +18,14 @@ import numpy as np
 
 Call = Callable[[], Any]
 OURS = "rowmax"
+
+
+class Prepared(abc.ABC):
+    """A contender that changes its own inputs, and must put them back outside the timing."""
+
+    @abc.abstractmethod
+    def prepare(self) -> None:
+        """It runs before each timed call."""
 
 
 @dataclass
@@ -109,6 +118,8 @@ def interleave(calls: Mapping[str, Call], rounds: int, burst: float = 0.04) -> d
             _wait_until_idle()
             times: list[float] = []
             while sum(times) < burst:
+                if isinstance(call, Prepared):
+                    call.prepare()
                 start = time.perf_counter()
                 call()
                 times.append(time.perf_counter() - start)

@@ -14,7 +14,7 @@ import torch
 from onnx import helper
 
 import rowmax
-from benchmarks import openvino_peer
+from benchmarks import openvino_cache, openvino_peer
 from benchmarks.harness import OURS, Call
 from rowmax import toolchain
 from rowmax.spec import TOLERANCE as TOLERANCE
@@ -125,7 +125,8 @@ def torch_sdpa(problem: Problem, inputs: list[np.ndarray]) -> Call:
 def in_openvino(problem: Problem, inputs: list[np.ndarray], threads: int) -> dict[str, Call]:
     """Its own operator, and the plain products, which it fuses in another way. Shapes are static.
 
-    It has no head groups, so K and V are repeated, or a group becomes more rows.
+    They have no head groups, so K and V are repeated, or a group becomes more rows. Decoding has a third
+    form, which keeps the cache itself.
     """
     ov, op = openvino_peer.openvino, openvino_peer.operators
     (q, k, v), mask, group = inputs, _causal_mask(problem), problem.heads // problem.kv_heads
@@ -136,7 +137,7 @@ def in_openvino(problem: Problem, inputs: list[np.ndarray], threads: int) -> dic
         feeds = [q.reshape(problem.batch, problem.kv_heads, -1, problem.dim), k, v]
     if mask is not None:
         feeds.append(np.where(np.tile(mask, (group, 1)), 0, -np.inf).astype(q.dtype)[None, None])
-    precision = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}[q.dtype.name]
+    precision = openvino_peer.PRECISIONS[q.dtype.name]
     element = getattr(ov.Type, precision)
 
     def products(q: Any, k: Any, v: Any, *masks: Any) -> Any:
@@ -146,7 +147,7 @@ def in_openvino(problem: Problem, inputs: list[np.ndarray], threads: int) -> dic
     def bound(form: Callable[..., Any]) -> Call:
         parameters = [op.parameter(x.shape, element) for x in feeds]
         run = openvino_peer.compiled(ov.Model([form(*parameters)], parameters), threads, precision)
-        run([ov.Tensor(x.view(f"f{x.itemsize}"), x.shape, element) for x in feeds])
+        run(list(map(openvino_peer.tensor, feeds)))
 
         def call(_alive: object = feeds) -> Any:
             return run(None).view(q.dtype).reshape(q.shape)
@@ -158,7 +159,10 @@ def in_openvino(problem: Problem, inputs: list[np.ndarray], threads: int) -> dic
     }
     if not is_causal:  # The products could skip nothing.
         forms["MatMul"] = products
-    return {f"{openvino_peer.NAME} {name}": bound(form) for name, form in forms.items()}
+    calls = {f"{openvino_peer.NAME} {name}": bound(form) for name, form in forms.items()}
+    if problem.keys > openvino_cache.STEPS * 2 * problem.queries:
+        calls[openvino_cache.NAME] = openvino_cache.Stateful(q, k, v, problem.causal, threads)
+    return calls
 
 
 def _session(node: Any, feeds: dict[str, np.ndarray], threads: int) -> Any:
