@@ -50,6 +50,24 @@ def test_bias_gelu_and_residual(depth, width, dtype):
         assert_close(run(x, bias, residual), y / 2 * (1 + erf(y / 2**0.5)) + residual.astype(np.float64))
 
 
+@pytest.mark.parametrize(
+    ("depth", "dtype", "tile"),
+    [
+        (14001, "bfloat16", RegisterTile(6, 4, 16)),
+        pytest.param(14001, "float16", RegisterTile(6, 2, 8), marks=pytest.mark.full),
+        pytest.param(1603, "float32", RegisterTile(5, 4, 4, by_lane=True), marks=pytest.mark.full),
+        pytest.param(1, "bfloat16", RegisterTile(6, 2, 4), marks=pytest.mark.full),
+    ],
+)
+def test_a_lone_row_streams_most_panels_and_leaves_the_rest_to_a_tile(depth, dtype, tile, monkeypatch):
+    """A copy of the longest rows does not fit the stack, so they take two passes."""
+    monkeypatch.setattr(RegisterTile, "of", lambda target: tile)
+    monkeypatch.setattr("rowmax.codegen.cpu.matmul.linear.cores_of", lambda target: 1)
+    weight, bias = (normal((depth, 477)) / depth**0.5).astype(dtype), normal(477, dtype)
+    run, x = compile_linear(["rows"], weight, lambda p, b: p + b, [[477]]), normal((1, depth), dtype, seed=1)
+    assert_close(run(x, bias), x.astype(np.float64) @ weight.astype(np.float64) + bias.astype(np.float64))
+
+
 def test_a_vector_times_a_transposed_weight():
     weight, x = normal((1000, 24)).T, normal(24)
     assert_close(compile_linear([], weight, None)(x), x.astype(np.float64) @ weight)

@@ -91,6 +91,13 @@ def test_integer_products_of_other_types_and_depths(target):
     )
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("target", CPUS)
+def test_integer_products_so_wide_that_a_lone_row_streams_them(target):
+    kinds = [(x, integers("int8", depth, 8300), np.int8(3)) for x, depth in (("uint8", 204), ("int8", 37))]
+    check_integer_products(target, *kinds)
+
+
 def test_dynamic_quantisation_gives_onnxruntimes_bytes():
     model = parse("g (float[n] x) => (uint8[n] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }")
     ours, peer = opened(model), session(model)
@@ -187,6 +194,17 @@ def low_bit_model(depth=2048, width=2048, **changes):
     weights = {"w": integers("uint8", width, blocks, 16), "s": noise(width, blocks), **changes}
     node = f"com.microsoft.MatMulNBits<K={depth}, N={width}, bits=4, block_size=32>(x, {', '.join(weights)})"
     return parse(f"g (float[n,{depth}] x) => (float[n,{width}] y) {{ y = {node} }}", **weights)
+
+
+@pytest.mark.quick("haswell")
+@pytest.mark.parametrize("target", CPUS)
+def test_a_few_rows_stream_low_bit_weights_in_several_pieces(target):
+    depth, width = 2048 + 96, 1100
+    model = low_bit_model(depth, width, s=noise(width, depth // 32) / 256)
+    ours, peer = opened(model, target), session(model)
+    for rows in (1, 2, 3):
+        feeds = {"x": noise(rows, depth)}
+        assert_close(ours.run(None, feeds), peer.run(None, feeds))
 
 
 def test_weights_stay_narrow():

@@ -120,7 +120,8 @@ class Steps:
         is_lone = height <= size.tile.rows
         if is_read_in_place(self._chain.a):
             depth = select(is_lone, maximum(self._depth, 1), depth)
-        return depth, select(is_lone, size.rows // size.tile.rows * size.keys, side), side
+        keys = select(is_lone, size.rows // size.tile.rows * size.keys, side)
+        return depth, keys, select(height.eq(1), maximum(self._width, 1), side)
 
     def _by_tiles(
         self, own: Span, sums: RowPointers, most_depth: Integer, most_keys: Integer, most_columns: Integer

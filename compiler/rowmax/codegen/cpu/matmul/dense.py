@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from rowmax.codegen.cpu.matmul.elements import Elements
 from rowmax.codegen.cpu.matmul.left import Left, in_place, is_read_in_place
 from rowmax.codegen.cpu.matmul.linear import MOST_COLUMNS, Finish
+from rowmax.codegen.cpu.matmul.lone_row import multiply_row, streamed_panels
 from rowmax.codegen.cpu.matmul.products import Ahead, RegisterTile, RowPointers, Span, strided, sum_type
 from rowmax.expr.nodes import Expr
 from rowmax.expr.variables import SCORE
@@ -60,6 +61,25 @@ class Dense:
         left = Left(elements, self.x, span)
         return lambda run, start, count: left.rows(start, count)
 
+    def _stream(
+        self, elements: Elements, columns: Span, finish: Finish, left: Pass, longest: int, sums: Pointer
+    ) -> Span:
+        """Finish what a lone row can stream, in passes of `longest` steps. Gives the other columns."""
+        tile, steps, weights, zero = self.tile, self._run_steps, Buffer.of(self.packed), as_value(0)
+        panels = streamed_panels(elements.count, columns.count // tile.columns)
+        for start in each(0, select(panels > 0, steps, 0), longest):
+
+            def panel_at(number: Value, start: Value = start) -> Pointer:
+                return weights.at(columns.start // tile.columns + number, start)
+
+            count = minimum(steps - start, longest) if steps % longest else longest
+            is_fresh = start.eq(0) if longest < steps else None
+            multiply_row(tile, left(zero, start, count)(zero), panel_at, panels, count, sums, is_fresh)
+        taken = panels * tile.columns
+        for offset in each(0, taken, tile.columns):
+            finish.store(sums + offset, Span(zero, as_value(1)), columns.start + offset)
+        return Span(columns.start + taken, columns.count - taken)
+
     def multiply(self, elements: Elements, columns: Span, finish: Finish) -> None:
         tile, steps, (most_rows, longest) = self.tile, self._run_steps, _BLOCKS[self._is_in_place]
         span = steps if steps <= longest else round_up(-(-steps // -(-steps // longest)), 16)
@@ -67,6 +87,9 @@ class Dense:
         passes = per_run * (self.runs or 1)
         left, weights = self._left(elements, span), Buffer.of(self.packed)
         sums = stack(sum_type(weights.dtype), most_rows * (MOST_COLUMNS if passes > 1 else tile.columns))
+        if self.runs is None:
+            longest = steps if self._is_in_place else min(steps, most_rows * span)
+            columns = self._stream(elements, columns, finish, left, longest, sums)
         step = tile.columns * itemsize(weights.dtype)
         tiles = ceil_div(elements.count, tile.rows)
         pace = ceil_div(as_value(step), tiles)

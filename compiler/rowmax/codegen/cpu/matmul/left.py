@@ -36,7 +36,10 @@ class Left:
         self._copy = None if is_read_in_place(element) else stack("float32", elements.capacity * span)
 
     def rows(self, start: Integer, count: Integer) -> RowPointers:
-        """The rows from the column `start` on, good for `count` columns."""
+        """The rows from the column `start` on, good for `count` columns.
+
+        That is at most `span`, but a lone row may take the room of all.
+        """
         elements, formula, copy = self._elements, self._formula, self._copy
         if copy is None:
             return self._in_place(start)

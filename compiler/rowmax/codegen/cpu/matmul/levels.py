@@ -11,17 +11,17 @@ from dataclasses import dataclass
 from rowmax.codegen.cpu.matmul.elements import Elements
 from rowmax.codegen.cpu.matmul.left import in_place
 from rowmax.codegen.cpu.matmul.linear import Finish
-from rowmax.codegen.cpu.matmul.products import Ahead, RegisterTile, Span, strided
-from rowmax.codegen.cpu.microkernel import as_rows
+from rowmax.codegen.cpu.matmul.products import Ahead, RegisterTile, RowPointers, Span, strided
+from rowmax.codegen.cpu.microkernel import as_rows, outer_product
 from rowmax.codegen.cpu.rows import CACHE_LINE
-from rowmax.codegen.vectors import splat, tree
+from rowmax.codegen.vectors import reduce, splat, tree
 from rowmax.expr.nodes import Expr
 from rowmax.expr.variables import SCORE
 from rowmax.ir.control import each, loop, when
 from rowmax.ir.launch import Buffer
 from rowmax.ir.memory import Pointer, stack
 from rowmax.ir.types import itemsize
-from rowmax.ir.value import Value, as_value, ceil_div, elementwise, fma, minimum
+from rowmax.ir.value import Value, as_value, ceil_div, elementwise, fma, from_lanes, minimum, select
 
 LONGEST_BLOCK = 128
 """This much of a panel is unpacked at once, which stays in L1."""
@@ -29,6 +29,8 @@ _MOST_ROWS = 192
 _FEW_ROWS = 2
 """Up to here, reading the levels again for each row costs less than unpacking them."""
 _STREAM_AHEAD = 2048
+_PIECE = 2048
+"""So much of a row is made ready at once for streaming. It is whole blocks."""
 _CHAINS = 4
 """Sums in flight, so that a multiply-add does not wait for the one before."""
 
@@ -87,11 +89,12 @@ class Levels:
         is_few = elements.count <= (0 if self.depth % self.blocks.size else _FEW_ROWS)
         step = self._block_bytes // self.blocks.size
         pace = ceil_div(as_value(step), ceil_div(elements.count, tile.rows))
+        # A few rows keep the sums of all their panels, and more rows those of one.
+        pitch = select(is_few, _FEW_ROWS, 0)
+        for place in each(0, select(is_few, elements.count, 0)):
+            self._stream(left(0)(place), weights, columns, strided(sums + place * tile.columns, _FEW_ROWS))
         for column in each(columns.start, columns.start + columns.count, tile.columns):
             panel = column // tile.columns
-            with when(is_few):
-                for place in each(0, elements.count):
-                    self._stream(left(0)(place), weights.at(panel), sums + place * tile.columns)
             with when(~is_few):
                 for start in each(0, self.depth, LONGEST_BLOCK):
                     count = minimum(self.depth - start, LONGEST_BLOCK)
@@ -110,7 +113,7 @@ class Levels:
                             is_fresh=start.eq(0),
                             ahead=Ahead(following + number * pace * count, pace),
                         )
-            finish.store(sums, Span(as_value(0), elements.count), column)
+            finish.store(sums + (column - columns.start) * pitch, Span(as_value(0), elements.count), column)
 
     def _words(self, block: Pointer, row: Value) -> list[Value]:
         words = block.as_type("int32") + row * self.tile.columns
@@ -128,14 +131,16 @@ class Levels:
                 zero = splat(blocks.zero, lanes)
             yield (scales + start).load(lanes), zero
 
-    def _level(self, words: Value, position: int, *, is_shifted: bool) -> tuple[Value, float]:
-        """The levels at one position of the words, and a factor that they lack. Only a shift spares that."""
+    def _left_in(self, position: int) -> int:
+        """How many bits up a level stays if it is only masked. The highest is shifted instead."""
+        return 0 if position == self.blocks.per_word - 1 else position * self.blocks.bits
+
+    def _level(self, words: Value, position: int, left_in: int = 0) -> Value:
+        """The levels at one position of the words, times 2**left_in."""
         shift, mask = position * self.blocks.bits, (1 << self.blocks.bits) - 1
         if position == self.blocks.per_word - 1:
-            return elementwise("arith.shrui", words, shift).to("float32"), 1.0
-        if is_shifted:
-            return (words >> shift & mask).to("float32"), 1.0
-        return (words & mask << shift).to("float32"), 2.0**-shift
+            return elementwise("arith.shrui", words, shift).to("float32")
+        return (words >> (shift - left_in) & mask << left_in).to("float32")
 
     def _unpack(self, source: Pointer, count: Value, to: Pointer) -> None:
         blocks, columns = self.blocks, self.tile.columns
@@ -148,13 +153,30 @@ class Levels:
                     self._starts, self._words(block, row), parameters, strict=True
                 ):
                     for position in range(blocks.per_word):
-                        level, _ = self._level(words, position, is_shifted=True)
+                        level = self._level(words, position)
                         (rows + (position * columns + start)).store((level - zero) * scale)
 
-    def _stream(self, x: Pointer, panel: Pointer, to: Pointer) -> None:
-        """One row's sums. Each block adds scale · (Σ x·level - zero · Σ x)."""
+    def _stream(self, x: Pointer, weights: Buffer, columns: Span, sums: RowPointers) -> None:
+        """One row's sums. `sums` says where those of a panel go, by its offset among the columns."""
         blocks, tile = self.blocks, self.tile
-        sets, width, nothing = max(_CHAINS // tile.vectors, 1), tile.vectors + 1, splat(0.0, tile.lanes)
+        scaled, block_sums = stack("float32", _PIECE), stack("float32", _PIECE // blocks.size)
+        factors = from_lanes([as_value(2.0 ** -self._left_in(n)) for n in range(blocks.per_word)])
+        for start in each(0, self.depth, _PIECE):
+            count = minimum(self.depth - start, _PIECE) // blocks.size
+            for number in each(0, count):
+                offsets = [number * blocks.size + n for n in range(0, blocks.size, blocks.per_word)]
+                elements = [(x + start + offset).load(blocks.per_word) for offset in offsets]
+                for offset, element in zip(offsets, elements, strict=True):
+                    (scaled + offset).store(element * factors)
+                (block_sums + number).store(reduce(Value.__add__, tree(Value.__add__, elements)))
+            for offset in each(0, columns.count, tile.columns):
+                panel = weights.at((columns.start + offset) // tile.columns, start // blocks.size)
+                tile.store(self._sums(scaled, block_sums, panel, count), [sums(offset)], start.eq(0))
+
+    def _sums(self, scaled: Pointer, block_sums: Pointer, panel: Pointer, count: Value) -> list[Value]:
+        """Each block adds scale · (Σ x·level - zero · Σ x). `scaled` is x, less the levels' extra factors."""
+        blocks, tile, width = self.blocks, self.tile, self.tile.vectors
+        sets, nothing = max(_CHAINS // width, 1), splat(0.0, tile.lanes)
         share = -(-self._block_bytes // blocks.words)
 
         def add_block(number: Value, totals: list[Value]) -> list[Value]:
@@ -164,25 +186,22 @@ class Levels:
                 for line in range(0, share, CACHE_LINE):
                     (block + (row * share + (_STREAM_AHEAD + line))).prefetch()
                 parts, words = as_rows(state, width), self._words(block, row)
-                elements = x + (number * blocks.size + row * blocks.per_word)
+                elements = scaled + (number * blocks.size + row * blocks.per_word)
                 for position in range(blocks.per_word):
-                    *sums, plain = parts[position % sets]
-                    element = (elements + position).load().splat(tile.lanes)
-                    levels = [self._level(vector, position, is_shifted=False) for vector in words]
-                    scaled = element * levels[0][1]
-                    sums = [fma(scaled, level, old) for (level, _), old in zip(levels, sums, strict=True)]
-                    parts[position % sets] = [*sums, plain + element]
+                    levels = [self._level(vector, position, self._left_in(position)) for vector in words]
+                    parts[position % sets] = outer_product(
+                        parts[position % sets], [elements + position], levels
+                    )
                 return [value for part in parts for value in part]
 
             state = loop(0, blocks.words, 1, [nothing] * (sets * width), add_words)
-            *sums, plain = (tree(Value.__add__, state[place::width]) for place in range(width))
+            sums = [tree(Value.__add__, state[place::width]) for place in range(width)]
+            of_x = (block_sums + number).load()
             return [
-                fma(fma(-zero, plain, part), scale, total)
+                fma(fma(-zero, of_x, part), scale, total)
                 for part, total, (scale, zero) in zip(
                     sums, totals, self._scales_and_zeros(block), strict=True
                 )
             ]
 
-        totals = loop(0, self.depth // blocks.size, 1, [nothing] * tile.vectors, add_block)
-        for start, total in zip(self._starts, totals, strict=True):
-            (to + start).store(total)
+        return loop(0, count, 1, [nothing] * width, add_block)

@@ -106,13 +106,7 @@ class RegisterTile:
         def of_height(count: int) -> list[Value]:
             places = [rows.start + row for row in range(count)]
             totals = self._sums([left(place) for place in places], panel, depth, ahead)
-            for place, row in zip(places, as_rows(totals, self.vectors), strict=True):
-                start = sums(place)
-                for number, total in enumerate(row):
-                    to = start + number * self.lanes
-                    to.store(
-                        total if is_fresh is None else select(is_fresh, total, total + to.load(self.lanes))
-                    )
+            self.store(totals, map(sums, places), is_fresh)
             return []
 
         def up_to(count: int) -> list[Value]:
@@ -121,6 +115,17 @@ class RegisterTile:
             return branch(rows.count.eq(count), [], lambda: of_height(count), lambda: up_to(count - 1))
 
         up_to(self.rows)
+
+    def store(self, totals: Sequence[Value], starts: Iterable[Pointer], is_fresh: Value | None) -> None:
+        """Write a panel's width of sums from each start on, or add them where `is_fresh` is false."""
+        for start, row in zip(starts, as_rows(totals, self.vectors), strict=True):
+            for number, total in enumerate(row):
+                to = start + number * self.lanes
+                to.store(total if is_fresh is None else select(is_fresh, total, total + to.load(self.lanes)))
+
+    def zero(self, dtype: str) -> Value:
+        """A vector of empty sums, for a panel of this type."""
+        return constant(0, vector(sum_type(dtype), self.lanes))
 
     def _sums(
         self, left: Sequence[Pointer], panel: Pointer, depth: Integer, ahead: Ahead | None
@@ -139,7 +144,7 @@ class RegisterTile:
                 parts, rows = as_rows(sums, area), [row + start for row in left]
                 factors = self._factors(rows, offsets)
                 for number, k in enumerate(offsets):
-                    vectors = self._load(panel + start * self.columns + k * self.columns)
+                    vectors = self.load(panel + start * self.columns + k * self.columns)
                     parts[number % sets] = add_outer(
                         parts[number % sets], factors(number), vectors, self.multiply_add
                     )
@@ -147,8 +152,7 @@ class RegisterTile:
 
             return body
 
-        zero = constant(0, vector(sum_type(panel.dtype), self.lanes))
-        state = [ahead.address if ahead else as_value(0), *[zero] * (sets * area)]
+        state = [ahead.address if ahead else as_value(0), *[self.zero(panel.dtype)] * (sets * area)]
         if is_streaming:
             unroll, part = _UNROLL, depth // _UNROLL
             state = loop(0, part, 1, state, steps([n * part for n in range(unroll)]))
@@ -156,8 +160,11 @@ class RegisterTile:
             unroll = self._unroll(len(left))
             state = loop(0, depth - depth % unroll, unroll, state, steps(range(unroll)))
         _, *state = loop(depth - depth % unroll, depth, 1, state, steps([0]))
-        totals = [tree(Value.__add__, state[place::area]) for place in range(area)]
-        if panel.dtype != "bfloat16":
+        return self.in_order([tree(Value.__add__, state[place::area]) for place in range(area)], panel.dtype)
+
+    def in_order(self, totals: list[Value], dtype: str) -> list[Value]:
+        """Sums by their columns, from the order in which `load` gives a panel of this type."""
+        if dtype != "bfloat16":
             return totals
         picks = [lane // 2 + lane % 2 * self.lanes for lane in range(2 * self.lanes)]
         halves = picks[: self.lanes], picks[self.lanes :]
@@ -178,7 +185,7 @@ class RegisterTile:
             return lambda number: (lane_of(x, number) for x in held)
         return lambda number: ((row + offsets[number]).load().splat(self.lanes) for row in rows)
 
-    def _load(self, row: Pointer) -> list[Value]:
+    def load(self, row: Pointer) -> list[Value]:
         """A row of a panel. bf16 comes as its even and its odd columns, which widen without a shuffle."""
         if row.dtype == "int16":
             # Pairs of bytes become words. They load as bytes, since IREE drops the sign of a widened bitcast.

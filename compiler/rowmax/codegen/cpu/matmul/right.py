@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rowmax.codegen.cpu.matmul.elements import Elements
+from rowmax.codegen.cpu.matmul.lone_row import multiply_row, streamed_panels
 from rowmax.codegen.cpu.matmul.products import Ahead, RegisterTile, RowPointers, Span, shifted
 from rowmax.codegen.cpu.rows import CACHE_LINE
 from rowmax.codegen.cpu.transposes import transpose
@@ -149,17 +150,38 @@ class Block:
         """
         matrix, tile = self.matrix, self.matrix.tile
         count, tiles = ceil_div(self.columns.count, tile.columns), ceil_div(height, tile.rows)
+        first: Integer = 0
         if isinstance(matrix, Packed):
             visit = self._in_place(matrix, following, tiles, count)
+            first = self._stream(matrix, height, count, left, sums, is_fresh)
         else:
             visit = self._on_stack(matrix, following, tiles, count)
         for number, rows in tile.cover(height):
-            for panel in each(0, count):
+            for panel in each(first, count):
                 at, ahead = visit(number, panel)
                 totals = shifted(sums, panel * tile.columns)
                 tile.multiply(left, at, self.rows.count, totals, rows, is_fresh=is_fresh, ahead=ahead)
             if done:
                 done(rows)
+
+    def _stream(
+        self,
+        matrix: Packed,
+        height: Value,
+        count: Value,
+        left: RowPointers,
+        sums: RowPointers,
+        is_fresh: Value | None,
+    ) -> Value:
+        """Multiply what a lone row can stream, and give the number of the first panel that is left."""
+
+        def panel_at(number: Value) -> Pointer:
+            column = self.columns.start + number * matrix.tile.columns
+            return Pointer.at(matrix.address(self.rows.start, column), matrix.buffer.dtype)
+
+        panels, zero = streamed_panels(height, count), as_value(0)
+        multiply_row(matrix.tile, left(zero), panel_at, panels, self.rows.count, sums(zero), is_fresh)
+        return panels
 
     def _on_stack(self, matrix: Right, following: Following, tiles: Value, count: Value) -> _Visit:
         matrix.pack(self.rows, self.columns)
