@@ -105,8 +105,11 @@ class Extender:
                 (address_of(x), room.capacity, *rest) for x, rest in zip(room.arrays, origins, strict=True)
             ]
             arguments = [*inputs, memory.packed(np.array(places, np.int64)), *room.arrays]
+            stand_ins: dict[tuple[Any, ...], Array] = {}  # Any memory will do, so equal pasts share one.
             for index, whole in zip(self._caches, room.arrays, strict=True):
-                arguments[index] = np.ndarray(inputs[index].shape, whole.dtype, whole)  # Any memory will do.
+                if (form := (inputs[index].shape, whole.dtype)) not in stand_ins:
+                    stand_ins[form] = np.ndarray(*form, whole)
+                arguments[index] = stand_ins[form]
             results = list(self._module(arguments, sizes))
             lengths = [int(results[position][0]) for position in self._caches.values()]
             for position, present in zip(self._caches.values(), room.presents(lengths), strict=True):

@@ -94,13 +94,15 @@ class CpuExecutor:
 
     def _run(self, session: devices.Session, inputs: list[Array]) -> list[Array]:
         device = session.device
-        views = [buffers.borrow(device, address_of(array), array.shape, array.dtype) for array in inputs]
+        distinct = {id(array): array for array in inputs}
+        lent = {key: buffers.borrow(device, address_of(x), x.shape, x.dtype) for key, x in distinct.items()}
+        views = [lent[id(array)] for array in inputs]
         outputs = buffers.invoke(session, views, self._returned, may_stop=not self._signature.written)
         arrays = [
             buffers.mapped(device, view, p.dtype) for view, p in zip(outputs, self._returned, strict=True)
         ]
         if any(array.base is not None for array in arrays):
-            self._unshare(inputs, outputs, arrays)
+            self._unshare(list(distinct.values()), outputs, arrays)
         return arrays
 
     def _unshare(self, inputs: list[Array], outputs: list[Any], arrays: list[Array]) -> None:
