@@ -21,6 +21,8 @@ class WalkInputs:
     """Whether they are the scores of an attention, and so may all be tiny."""
     crossed: tuple[int, ...] = ()
     """The columns of each held matrix that is summed over the tile's rows."""
+    factors: int = field(default=1, compare=False)
+    """How many different terms weigh those two kinds of sum."""
     looks_up: bool = False
     adds: bool = False
     """Whether scores add to arrays of any layout."""
@@ -29,7 +31,9 @@ class WalkInputs:
     most_rows: int | None = None
     """That a tile can have, if lists of blocks limit them."""
     loads: int = field(default=0, compare=False)
-    """How many elements the mods read for one score. Registers cannot hold those of long rows."""
+    """How many elements the mods read for one score, outside a `dot`. Registers cannot hold long rows."""
+    dot: int = field(default=0, compare=False)
+    """The length of the score's dot product of rows, if it has one."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from rowmax.codegen import vectors
 from rowmax.codegen.emitter import KernelEmitter
@@ -55,6 +56,10 @@ class Step:
     def expressions(self) -> list[Expr]:
         return [self.score, self.keep, self.bias]
 
+    def changed(self, change: Callable[[Expr], Expr]) -> Self:
+        """With the score changed, and all that follows from it."""
+        return replace(self, score=change(self.score))
+
     def _biased(self, at: KernelEmitter, score: Value) -> Value:
         return score if self.bias.is_const(0) else score + at(self.bias)
 
@@ -99,14 +104,27 @@ class PointwiseStep(Step):
     """Its sum over a row is TOTAL."""
 
     @property
+    def factors(self) -> list[Expr]:
+        """The terms that matrices are multiplied by."""
+        return list(dict.fromkeys([*self.weights, *(each.weight for each in self.crossed)]))
+
+    @property
     def terms(self) -> list[Expr]:
         total = [] if self.total is None else [self.total]
-        others = [*(each.weight for each in self.crossed), *(each.value for each in self.scatters)]
-        return list(dict.fromkeys([*self.weights, *others, *total]))
+        return list(dict.fromkeys([*self.factors, *(each.value for each in self.scatters), *total]))
 
     @property
     def expressions(self) -> list[Expr]:
         return [*super().expressions, *self.terms, *(each.address for each in self.scatters)]
+
+    def changed(self, change: Callable[[Expr], Expr]) -> Self:
+        return replace(
+            super().changed(change),
+            weights=tuple(map(change, self.weights)),
+            total=None if self.total is None else change(self.total),
+            crossed=tuple(replace(x, weight=change(x.weight)) for x in self.crossed),
+            scatters=tuple(replace(x, value=change(x.value)) for x in self.scatters),
+        )
 
     def evaluate(
         self,

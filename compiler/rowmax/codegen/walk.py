@@ -29,6 +29,8 @@ class Store:
     matrix: Matrix
     value: Expr
     """Of the outer index, COLUMN, ACCS, PEAK and TOTAL."""
+    adds: bool = False
+    """Whether it is added to what is there. Only a back end that `crosses` is asked to."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Walk:
             softmax=isinstance(self.step, SoftmaxStep) and self.step.normalizes,
             unnormalised=isinstance(self.step, SoftmaxStep) and not self.step.normalizes,
             crossed=tuple(each.held.columns for each in self.step.crossed),
+            factors=len(self.step.factors) if isinstance(self.step, PointwiseStep) else 1,
             adds=any(scatter.adds for scatter in self.step.scatters),
         )
 

@@ -17,6 +17,7 @@ from rowmax.ir.value import Value, emit
 LOAD = "rowmax.load_tile"
 MASK = "rowmax.mask_tile"
 STORE = "rowmax.store_tile"
+ADD = "rowmax.add_tile"
 PRODUCT = "rowmax.product"
 POINTWISE = "rowmax.pointwise_step"
 GRADIENT = "rowmax.gradient_step"
@@ -60,6 +61,12 @@ def mask_tile(needed: Value, shape: tuple[int, int], element: Element) -> Value:
 def store_tile(target: Value, state: Sequence[Value], columns: int, element: Element) -> None:
     """Write the tile's rows. `element` maps a row, a column and the state there to a value and indices."""
     op = create(STORE, [target, *state], attributes={"columns": columns}, regions=1)
+    _with_region(op, [I64, I64, *[F32] * len(state)], element)
+
+
+def add_tile(state: Sequence[Value], columns: int, element: Element) -> None:
+    """`store_tile` that adds to rows of f32. `element` gives a value and the address of its row."""
+    op = create(ADD, state, attributes={"columns": columns}, regions=1)
     _with_region(op, [I64, I64, *[F32] * len(state)], element)
 
 

@@ -262,7 +262,10 @@ class _Derivative:
     ) -> dict[Value, Value]:
         """The walk over the keys, where it adds to gradients. `by_row` is what each row adds after it."""
         problem, tiling, host = self._problem, self._tiling(walk, repeats=True), self._host
-        places = [*(place for _, place in walk.crossed), *(write.place for write in walk.scatters)]
+        places = [
+            *(place for _, place in walk.crossed),
+            *(x.place for x in (*walk.scatters, *walk.additions)),
+        ]
         shapes = {tensor: self._shape(tensor) for tensor in added}
         shares = Shares(
             problem,

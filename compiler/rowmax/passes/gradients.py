@@ -14,10 +14,23 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from rowmax.expr import dots
 from rowmax.expr import nodes as ex
 from rowmax.expr.derivative import NotDifferentiableError, derivative, gradients, plus, tangent, times
 from rowmax.expr.nodes import Expr
-from rowmax.expr.variables import ACC, ACCS, COLUMN, KEY, PEAK, PRODUCTS, SCORE, TOTAL, WEIGHT
+from rowmax.expr.variables import (
+    ACC,
+    ACCS,
+    COLUMN,
+    KEY,
+    PEAK,
+    PRODUCTS,
+    ROW,
+    SCORE,
+    TOTAL,
+    WEIGHT,
+    other_axis,
+)
 from rowmax.ir.value import Value
 from rowmax.passes.readers.problem import AttentionProblem, Output
 from rowmax.passes.readers.views import Access
@@ -149,8 +162,7 @@ class Backward:
         grad_weight = forward.of_element(self.grad_out.tensor) if forward.of_weights else PRODUCTS[1]
         grad_logit = forward.retained(forward.slope * factor) * grad_weight + forward.slope * grad_total
         grad_score = times(grad_logit, derivative(problem.score, SCORE))
-        loads = loads_of(self._inputs, forward.logit)
-        scatters = list(map(Write, gradients(forward.logit, loads, grad_logit), map(place_of, loads)))
+        scatters, by_dot = self._lookups(grad_logit, _plain_dot(forward) if crosses else None)
         # Where sums end in a store, the scale is applied there, since a weight may be rounded to 16 bits.
         grad_score, late = (grad_score * scale, _ONE) if crosses else (grad_score, scale)
         by_key = [
@@ -167,9 +179,10 @@ class Backward:
         over_keys = PointwiseWalk(
             products=products,
             peak=forward.peak_of(peak),
-            sums=[Sum(grad_score, problem.k, depth)],
+            sums=[Sum(grad_score, problem.k, depth), *(part for part, _ in by_dot[ROW])],
             stores=[Write(ACC * late, problem.q, depth)],
-            crossed=[(part, place) for part, place, _ in by_key if crosses],
+            additions=[Write(ACCS[1], place, part.columns) for part, place in by_dot[ROW]],
+            crossed=[*((part, place) for part, place, _ in by_key if crosses), *by_dot[KEY]],
             scatters=[write for write in scatters if not write.value.is_const(0)],
             adds=True,
         )
@@ -184,6 +197,29 @@ class Backward:
             ],
         )
         return [over_keys, over_rows] if by_key and not crosses else [over_keys]
+
+    def _lookups(
+        self, grad_logit: Expr, dot: dots.Dot | None
+    ) -> tuple[list[Write], dict[Expr, list[tuple[Sum, Access]]]]:
+        """The gradient of each element that is looked up, and by its axis that of each row of the `dot`."""
+        logit, roots = self.forward.logit, [dot.root] if dot else []
+        loads = loads_of(self._inputs, dot.named(logit) if dot else logit)
+        found = gradients(logit, [*loads, *roots], grad_logit)
+        by_dot: dict[Expr, list[tuple[Sum, Access]]] = {ROW: [], KEY: []}
+        if dot and not found[-1].is_const(0):
+            rows = {axis: Access(dot.start(axis).value, dot.indices(axis)) for axis in by_dot}
+            for axis, place in rows.items():
+                if place.tensor in self._inputs:
+                    by_dot[axis].append((Sum(found[-1], rows[other_axis(axis)], dot.length), place))
+        return list(map(Write, found, map(place_of, loads))), by_dot
+
+
+def _plain_dot(forward: Forward) -> dots.Dot | None:
+    """The score's dot product, unless a select takes it: an arm that is not taken has no say, even if NaN."""
+    if (dot := dots.find_dot(forward.problem.score)) is None:
+        return None
+    steps = ex.walk(dot.named(forward.logit))
+    return None if any(x.op == "select" and ex.depends(x, dots.DOT) for x in steps) else dot
 
 
 class Tangent:

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 
 from rowmax.codegen import emitter
 from rowmax.expr import nodes as ex
+from rowmax.expr.dots import find_dot
 from rowmax.expr.nodes import Expr
 from rowmax.expr.variables import ACCS, COLUMN, KEY, PRODUCTS, ROW, TOTAL, WEIGHT, other_axis
 from rowmax.ir import tensors, tiles
@@ -147,6 +148,8 @@ class PointwiseWalk:
     """A term whose sum over the inner axis is TOTAL."""
     stores: Sequence[Write]
     """Of the outer index, COLUMN, ACCS and TOTAL."""
+    additions: Sequence[Write] = ()
+    """Like `stores`, but added to their places, in f32."""
     crossed: Sequence[tuple[Sum, Access]] = ()
     """Sums over the outer axis, and the places that they are added to."""
     scatters: Sequence[Write] = ()
@@ -154,14 +157,21 @@ class PointwiseWalk:
     adds: bool = False
     """Whether the scatters add to their places instead, in f32."""
 
+    @property
+    def _factors(self) -> list[Expr]:
+        return [each.weight for each in (*self.sums, *(each for each, _ in self.crossed))]
+
     def inputs(self, problem: Scores) -> WalkInputs:
         used = problem.score, problem.keep, problem.bias, *(each.weight for each in self.sums)
+        dot, read = find_dot(problem.score), (*used, *(each.value for each in self.scatters))
         return WalkInputs(
             tuple((p.held.tensor.dtype, p.streamed.tensor.dtype, p.columns) for p in self.products),
             tuple((each.matrix.tensor.dtype, each.columns) for each in self.sums),
             crossed=tuple(each.columns for each, _ in self.crossed),
+            factors=len(set(self._factors)),
             looks_up=any(e.op == "load" and ex.depends(e, other_axis(self.outer)) for e in ex.walk(*used)),
-            loads=sum(e.op == "load" for e in ex.walk(*used)),
+            loads=sum(e.op == "load" for e in ex.walk(*map(dot.named, read) if dot else used)),
+            dot=dot.length if dot else 0,
             adds=bool(self.scatters) and self.adds,
         )
 
@@ -176,14 +186,15 @@ class PointwiseWalk:
         """`targets` has a tensor for each store. `address` finds the places of all other results."""
         walker, inner = Walker(problem, tiling, place, self.outer), other_axis(self.outer)
         totals, is_gradient = [] if self.total is None else [self.total], self.peak is not None
-        weights = [each.weight for each in (*self.sums, *(each for each, _ in self.crossed))]
-        terms = list(dict.fromkeys([*weights, *(each.value for each in self.scatters), *totals]))
+        terms = list(dict.fromkeys([*self._factors, *(each.value for each in self.scatters), *totals]))
         yielded = [problem.score, *([] if self.peak is None else [self.peak]), *terms]
         held = [(walker.held(p.held, p.columns), walker.emit(p.scale)) for p in self.products]
         crossing = [walker.held(each.matrix, each.columns) for each, _ in self.crossed]
         # A back end replaces the loop, so the buffers that these addresses use must be named before it.
         crossed_at = [address(target) for _, target in self.crossed]
-        scattered_at = [address(write.place) for write in self.scatters]
+        scattered_at, added_at = (
+            [address(x.place) for x in each] for each in (self.scatters, self.additions)
+        )
 
         def step(start: Value, state: list[Value]) -> list[Value]:
             products = [
@@ -216,3 +227,7 @@ class PointwiseWalk:
         final = dict(zip(names, walker.walk(state, step), strict=True))
         for target, write in zip(targets, self.stores, strict=True):
             walker.store(target, final, write)
+        for write, at in zip(self.additions, added_at, strict=True):
+            row_start = ex.substitute(at, {COLUMN: ex.const(0)})
+            element = walker.element((self.outer, COLUMN, *final), (write.value, row_start))
+            tiles.add_tile(list(final.values()), write.columns, element)

@@ -70,7 +70,7 @@ class WalkReader:
             ):
                 self._read(op.result)
         self._stores = {
-            op: op.parent if op.parent != loop.parent else None for op in launch.find(tiles.STORE)
+            op: op.parent if op.parent != loop.parent else None for op in launch.find(tiles.STORE, tiles.ADD)
         }
         """Each with the `scf.if` that it is in, if any."""
         stores = dict.fromkeys(condition or store for store, condition in self._stores.items())
@@ -156,6 +156,8 @@ class WalkReader:
     def _stored(self, op: Op, condition: Op | None, state: list[Expr]) -> Store:
         value, *indices = self._read.region(op, [self._outer, COLUMN, *state])
         holds = self._read(condition.operands[0]) if condition else ex.const(True)
+        if op.name == tiles.ADD:
+            return Store(holds, Matrix("float32", op.get("columns"), indices[0], None), value, adds=True)
         return Store(holds, self._matrix(op.operands[0], op.get("columns"), indices), value)
 
     def _matrix(self, tensor: Value, columns: int, indices: list[Expr]) -> Matrix:

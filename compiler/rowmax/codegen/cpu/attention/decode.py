@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from rowmax.codegen import vectors
-from rowmax.codegen.cpu.attention import lookahead
+from rowmax.codegen.cpu.attention import dots, lookahead
 from rowmax.codegen.cpu.attention.accumulator import Accumulator
 from rowmax.codegen.cpu.attention.decode_schedule import state_rows
 from rowmax.codegen.cpu.attention.online import Online, with_common_arrays
@@ -203,7 +203,9 @@ class Decode(Online):
                 how(self._at("scores", row, key), keys + block.start.to("int32"))
 
         for is_partial in self.modifications(block):
-            change(self.modifier(self._at_row(block.emit, row), is_partial))
+            emit = self._at_row(block.emit, row)
+            dot_at = dots.across_keys(self.dot, emit, lanes) if self.dot else None
+            change(self.modifier(emit, is_partial, dot_at))
         for key in each(block.count // lanes * lanes, self.keys, lanes):
             at, is_key = self._at("scores", row, key), integers(range(lanes)) < count - key.to("int32")
             at.store(select(is_key, at.load(lanes), -math.inf))

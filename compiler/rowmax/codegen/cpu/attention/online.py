@@ -15,6 +15,7 @@ from rowmax.codegen.emitter import KernelEmitter
 from rowmax.codegen.softmax import Scores, Softmax, as_weight, attend, fold, no_decay
 from rowmax.codegen.steps import SoftmaxStep
 from rowmax.codegen.walk import Walk
+from rowmax.expr.dots import DOT, find_dot
 from rowmax.expr.nodes import Expr
 from rowmax.expr.variables import KEY, PEAK, SCORE, TOTAL
 from rowmax.ir.attention import LOWEST
@@ -74,7 +75,8 @@ class Online(Workgroup):
 
     def __init__(self, walk: Walk, step: SoftmaxStep, emit: KernelEmitter, arrays: Arrays) -> None:
         super().__init__(walk, emit, arrays)
-        (self.product,), (values,), self.softmax = walk.products, walk.values, step
+        (self.product,), (values,), self.dot = walk.products, walk.values, find_dot(step.score)
+        self.softmax = step.changed(self.dot.named) if self.dot else step
         self.q, self.k = self.listed(self.product.held, "rows"), self.listed(self.product.streamed, "k_rows")
         self.v = self.listed(values, "v_rows")
         self.acc = Accumulator(self.stack["acc"], values.columns, self.lanes)
@@ -123,13 +125,17 @@ class Online(Workgroup):
             with when(~block.is_partial):
                 yield False
 
-    def modifier(self, emit: KernelEmitter, is_partial: bool) -> Modifier:
-        """`emit` knows the rows of the scores."""
+    def modifier(
+        self, emit: KernelEmitter, is_partial: bool, dot_at: Callable[[Value], Value] | None
+    ) -> Modifier:
+        """`emit` knows the rows of the scores. If the mod has a dot product, `dot_at` gives that of a key."""
         step = self.softmax
-        emit.hoist([step.score, step.keep, step.bias] if is_partial else [step.score], [KEY, SCORE])
+        emit.hoist([step.score, step.keep, step.bias] if is_partial else [step.score], [KEY, SCORE, DOT])
 
         def modify(scores: Pointer, key: Value) -> Value:
-            at = emit.child({KEY: key, SCORE: scores.load(self.lanes)})
+            at = emit.child(
+                {KEY: key, SCORE: scores.load(self.lanes)} | ({DOT: dot_at(key)} if dot_at else {})
+            )
             value = (step.masked(at, at(step.score)) if is_partial else at(step.score)).splat(self.lanes)
             scores.store(value)
             return value

@@ -13,6 +13,7 @@ from rowmax.codegen import vectors
 from rowmax.codegen.cpu.attention import crossed, panels, strips
 from rowmax.codegen.cpu.attention.accumulator import Accumulator
 from rowmax.codegen.cpu.attention.crossed import CrossedProduct
+from rowmax.codegen.cpu.attention.dots import Dots
 from rowmax.codegen.cpu.attention.fetch_queue import Queue
 from rowmax.codegen.cpu.attention.instructions import words_of
 from rowmax.codegen.cpu.attention.panels import KEY_STEP, Panel, Panels, Span
@@ -27,6 +28,7 @@ from rowmax.codegen.scatters import runs_of
 from rowmax.codegen.steps import PointwiseStep
 from rowmax.codegen.walk import Walk
 from rowmax.expr import nodes as ex
+from rowmax.expr.dots import DOT, find_dot
 from rowmax.expr.nodes import Expr
 from rowmax.expr.variables import PRODUCTS, TOTAL, WEIGHT
 from rowmax.ir.control import each, loop, when
@@ -47,7 +49,7 @@ def arrays(tiling: Tiling, inputs: WalkInputs) -> Arrays:
         tiling.keys * panels.key_pitch(tiling, n) for _, dtype, n in inputs.products if dtype != "float32"
     ]
     copies += [*(strips.size(tiling, n) for n in widths), *(crossed.size(tiling, n) for n in inputs.crossed)]
-    tiles = max(len(inputs.products), len(widths), len(inputs.crossed))
+    tiles = max(len(inputs.products), inputs.factors)
     streams = len(inputs.products) + len(widths) + len(inputs.crossed)
     floats = {
         **{f"held{n}": rows * depth for n, (*_, depth) in enumerate(inputs.products)},
@@ -75,6 +77,9 @@ class Pointwise(Workgroup):
             raise ValueError("a walk on a CPU can store only one term, by its row and its key")
         tiling, room = walk.tiling, arrays(walk.tiling, walk.inputs)
         super().__init__(walk, emit, room)
+        self.dots = None
+        if dot := find_dot(step.score):
+            step, self.dots = step.changed(dot.named), Dots(dot, walk.outer, self.lanes)
         self.pointwise, memory, words = step, self.stack, words_of(tiling)
         self.spans = Spans(walk, self.first_row, memory["firsts"], memory["ends"])
         matrices = [*walk.streamed, *(each.target for each in step.crossed)]
@@ -89,8 +94,7 @@ class Pointwise(Workgroup):
             Panels(tiling, next(streams), words, self.queue, memory[f"held{n}"], tile(n), memory["copied"])
             for n in range(len(walk.products))
         ]
-        factors = dict.fromkeys([*step.weights, *(each.weight for each in step.crossed)])
-        self.tiles = {term: tile(n) for n, term in enumerate(factors)}
+        self.tiles = {term: tile(n) for n, term in enumerate(step.factors)}
         self.accs = [Accumulator(memory[f"acc{n}"], m.columns, self.lanes) for n, m in enumerate(walk.values)]
         self.sums = [
             Strips(tiling, next(streams), words, self.queue, self.tiles[weight], acc, memory["copied"])
@@ -189,7 +193,7 @@ class Pointwise(Workgroup):
         emit = block.emit.child(
             {walk.outer: clamped(self.first_row + row, lanes, self.first_row + self.rows - 1)}
         )
-        varying = [walk.inner, WEIGHT, *PRODUCTS]
+        varying = [walk.inner, WEIGHT, DOT, *PRODUCTS]
         is_real, span = integers(range(lanes)) < (self.rows - row).to("int32"), self.span(block, row)
         staged_scatter = next((each for each in step.scatters if has_squares(walk, each.address)), None)
         runs = runs_of((each for each in step.scatters if each is not staged_scatter), lanes)
@@ -210,14 +214,20 @@ class Pointwise(Workgroup):
         products = dict(zip(PRODUCTS, (product.scores.at(row) for product in self.products), strict=False))
         tiles = {term: tile.at(row) for term, tile in self.tiles.items()}
 
+        if self.dots:
+            self.dots.hold(emit)
+
         def point(key: Value) -> KernelEmitter:
             known = {name: (at + key * pitch).load(lanes) for name, at in products.items()}
+            known |= {DOT: self.dots.at(key)} if self.dots else {}
             at = emit.child({**known, walk.inner: block.start + minimum(key, block.count - 1)})
             recall(at, key)
             return at
 
         def weigh(first: Value, sums: list[Value]) -> list[Value]:
             keys = [first + i for i in range(unroll)]
+            if self.dots:
+                self.dots.reach(block, first)
             points = list(map(point, keys))
             results = step.evaluate(points, lanes, decay, is_partial=is_partial)
             for key, at, terms in zip(keys, points, results, strict=True):

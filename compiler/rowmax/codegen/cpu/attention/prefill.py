@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from rowmax.codegen import vectors
 from rowmax.codegen.cpu.attention import panels, strips
+from rowmax.codegen.cpu.attention.dots import Dots
 from rowmax.codegen.cpu.attention.fetch_queue import Queue
 from rowmax.codegen.cpu.attention.online import Modifier, Online, StoredScores, with_common_arrays
 from rowmax.codegen.cpu.attention.panels import KEY_STEP, Panel, Panels, Span
@@ -80,6 +81,7 @@ class Prefill(Online):
         self.panels = Panels(tiling, self.k, words, queue, memory["q"], scores, copied, memory["highest"])
         self.strips = Strips(tiling, self.v, words, queue, scores, self.acc, copied, memory["rescale"])
         self.scale = emit(self.product.scale)
+        self.dots = Dots(self.dot, ROW, self.lanes) if self.dot else None
         # The exponentials of more would spill from 16 registers. It is also the most that one product takes.
         self.keys_at_once = 4 if panels.area(tiling) > 16 else 2
 
@@ -157,7 +159,8 @@ class Prefill(Online):
             )
 
         for is_partial in self.modifications(block):
-            modify = self.modifier(at_rows(), is_partial)
+            emit = at_rows()
+            modify = self.modifier(emit, is_partial, self.dots.in_order(emit, block) if self.dots else None)
 
             def step(key: Value, state: list[Value], modify: Modifier = modify) -> list[Value]:
                 return [maximum(modify(scores + key * pitch, block.start + key), state[0])]

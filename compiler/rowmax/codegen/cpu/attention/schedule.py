@@ -72,7 +72,8 @@ def pointwise_tiling(inputs: WalkInputs, lanes: int, registers: int) -> Tiling:
         if n <= lanes
         for t in _panel_tilings(n, registers, inputs.most_rows, False, _is_neon(lanes, registers))
     ]
-    return next(_fitting(tilings, lambda t: pointwise.arrays(t, inputs), 3 * CACHE_LINE * inputs.loads))
+    spilled = CACHE_LINE * (3 * inputs.loads + inputs.dot)
+    return next(_fitting(tilings, lambda t: pointwise.arrays(t, inputs), spilled))
 
 
 def _fitting(tilings: list[Tiling], arrays: Callable[[Tiling], Arrays], spilled: int) -> Iterator[Tiling]:

@@ -112,7 +112,10 @@ class Workgroup(abc.ABC):
         for column, count in unrolled_chunks(out.matrix.columns, lanes, unroll=4):
             known = {name: acc.at(row, column).load(lanes) * self.v_factor for name, acc in used}
             known[COLUMN] = minimum(integers(range(lanes)), count - 1) + as_value(column).to("int32")
-            out.store(address, column, count, emit.child(known)(store.value).splat(lanes))
+            value = emit.child(known)(store.value).splat(lanes)
+            out.store(
+                address, column, count, out.load(address, column, count) + value if store.adds else value
+            )
 
     def multiply_kept(
         self, block: Block, is_finite: Callable[[], Value], at_once: Callable[[], None]
