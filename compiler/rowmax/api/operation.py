@@ -160,6 +160,8 @@ def operation(
                 given, named, found = _unaliased(given, named, found)
                 call = describe(*given, **named)
             layout.repeat = _remember(call, found, named.get("out"), named.get("target"), lend)
+            if callable(layout.repeat):
+                (recent_traced if traced else recent).add(given, named, layout.repeat)
         layout.calls += 1
         return results
 
