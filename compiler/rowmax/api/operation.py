@@ -120,11 +120,11 @@ def operation(
         return eager(torch, given, originals)
 
     def eager(torch: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        untraced = given, named
+        untraced, known = (given, named), recent
         if traced := trace(given, named):
-            given, named = traced
+            (given, named), known = traced, recent_traced
             try:
-                for shortcut in recent_traced.shortcuts:
+                for shortcut in known.shortcuts:
                     if (results := shortcut(given, named)) is not MISS:
                         return results
             except ArgumentError as error:
@@ -148,7 +148,6 @@ def operation(
             except ArgumentError as error:
                 raise explained(error, *untraced) from None
             if results is not MISS:
-                known = recent_traced if traced else recent
                 if known.is_due(id(layout)):
                     known.add(given, named, repeat)
                 return results
@@ -161,7 +160,7 @@ def operation(
                 call = describe(*given, **named)
             layout.repeat = _remember(call, found, named.get("out"), named.get("target"), lend)
             if callable(layout.repeat):
-                (recent_traced if traced else recent).add(given, named, layout.repeat)
+                known.add(given, named, layout.repeat)
         layout.calls += 1
         return results
 

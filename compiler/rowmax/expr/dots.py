@@ -49,7 +49,7 @@ def find_dot(expr: Expr) -> Dot | None:
     for node in ex.walk(expr):
         if term := _term(node):
             sums[node] = [term]
-        elif node.op == "add" and node.args[0] is not node.args[1] and all(x in sums for x in node.args):
+        elif node.op == "add" and all(x in sums for x in node.args):
             left, right = (sums[x] for x in node.args)
             if set(left).isdisjoint(right):
                 sums[node] = left + right

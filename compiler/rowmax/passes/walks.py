@@ -134,6 +134,10 @@ def _address(place: Access) -> Expr:
     return emitter.address(Buffer.of(place.tensor), place.indices)
 
 
+def _row_start(address: Expr) -> Expr:
+    return ex.substitute(address, {COLUMN: ex.const(0)})
+
+
 @dataclass(frozen=True, kw_only=True)
 class PointwiseWalk:
     """The terms are functions of ROW, KEY, WEIGHT and PRODUCTS, as `tiles.step` says."""
@@ -191,10 +195,9 @@ class PointwiseWalk:
         held = [(walker.held(p.held, p.columns), walker.emit(p.scale)) for p in self.products]
         crossing = [walker.held(each.matrix, each.columns) for each, _ in self.crossed]
         # A back end replaces the loop, so the buffers that these addresses use must be named before it.
-        crossed_at = [address(target) for _, target in self.crossed]
-        scattered_at, added_at = (
-            [address(x.place) for x in each] for each in (self.scatters, self.additions)
-        )
+        crossed_at = [_row_start(address(target)) for _, target in self.crossed]
+        scattered_at = [address(write.place) for write in self.scatters]
+        added_at = [_row_start(address(write.place)) for write in self.additions]
 
         def step(start: Value, state: list[Value]) -> list[Value]:
             products = [
@@ -207,8 +210,7 @@ class PointwiseWalk:
                 zip(terms, tiles.step(name, walker.mask(start), products, len(terms), element), strict=True)
             )
             for (each, _), tile, at in zip(self.crossed, crossing, crossed_at, strict=True):
-                row_start = ex.substitute(at, {COLUMN: ex.const(0)})
-                tiles.cross(found[each.weight], tile, walker.element([inner], [row_start]))
+                tiles.cross(found[each.weight], tile, walker.element([inner], [at]))
             for write, at in zip(self.scatters, scattered_at, strict=True):
                 where = walker.element((ROW, KEY), [at])
                 dtype = "float32" if self.adds else write.place.tensor.dtype
@@ -228,6 +230,5 @@ class PointwiseWalk:
         for target, write in zip(targets, self.stores, strict=True):
             walker.store(target, final, write)
         for write, at in zip(self.additions, added_at, strict=True):
-            row_start = ex.substitute(at, {COLUMN: ex.const(0)})
-            element = walker.element((self.outer, COLUMN, *final), (write.value, row_start))
+            element = walker.element((self.outer, COLUMN, *final), (write.value, at))
             tiles.add_tile(list(final.values()), write.columns, element)

@@ -24,20 +24,24 @@ from rowmax.ir.value import Integer, Value, minimum
 _UNROLL = 4
 
 
-def _row(emit: KernelEmitter, start: ex.Expr) -> Value:
+def _address(emit: KernelEmitter, start: ex.Expr) -> Value:
     return emit(address(emit.buffers[start.value], start.args))
+
+
+def _row(emit: KernelEmitter, start: ex.Expr) -> Pointer:
+    return Pointer.at(_address(emit, start), start.value.dtype)
 
 
 def _columns(emit: KernelEmitter, start: ex.Expr, lanes: int) -> Callable[[Integer, int], list[Value]]:
     """Some columns of the rows that `emit` has across its lanes, from the first and their count."""
-    addresses = _row(emit, start).splat(lanes)
+    addresses = _address(emit, start).splat(lanes)
     rows = [Pointer.at(addresses[lane], start.value.dtype) for lane in range(lanes)]
     return lambda first, count: transpose([load(row + first, count, lanes) for row in rows])[:count]
 
 
 def across_keys(dot: Dot, emit: KernelEmitter, lanes: int) -> Callable[[Value], Value]:
     """A function of a vector of keys, for the one row that `emit` knows."""
-    row = Pointer.at(_row(emit, dot.start(ROW)), dot.start(ROW).value.dtype)
+    row = _row(emit, dot.start(ROW))
 
     def of_keys(keys: Value) -> Value:
         columns = _columns(emit.child({KEY: keys}), dot.start(KEY), lanes)
@@ -82,7 +86,7 @@ class Dots:
         start = self._dot.start(inner)
         with when((key % KEY_STEP).eq(0)):
             keys = (block.start + minimum(key + n, block.count - 1) for n in range(KEY_STEP))
-            rows = [Pointer.at(_row(block.emit.child({inner: x}), start), start.value.dtype) for x in keys]
+            rows = [_row(block.emit.child({inner: x}), start) for x in keys]
 
             def add(first: Integer, count: int, sums: list[Value]) -> list[Value]:
                 factors, held = [row + first for row in rows], self._held + first * lanes

@@ -88,8 +88,8 @@ class Dense:
         left, weights = self._left(elements, span), Buffer.of(self.packed)
         sums = stack(sum_type(weights.dtype), most_rows * (MOST_COLUMNS if passes > 1 else tile.columns))
         if self.runs is None:
-            longest = steps if self._is_in_place else min(steps, most_rows * span)
-            columns = self._stream(elements, columns, finish, left, longest, sums)
+            lone_span = steps if self._is_in_place else min(steps, most_rows * span)
+            columns = self._stream(elements, columns, finish, left, lone_span, sums)
         step = tile.columns * itemsize(weights.dtype)
         tiles = ceil_div(elements.count, tile.rows)
         pace = ceil_div(as_value(step), tiles)
